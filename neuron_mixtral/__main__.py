@@ -1,0 +1,3 @@
+from neuron_mixtral.cli.main import main
+
+main()

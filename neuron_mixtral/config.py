@@ -1,0 +1,101 @@
+"""What a checkpoint says about its model, in one form for every family and file format."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from neuron_mixtral.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    kind: str  # "linear" | "llama3"
+    factor: float
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_positions: int = 8192
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn_size: int
+    experts: int  # 1 in a dense model, which has no router
+    experts_per_token: int
+    norm_eps: float
+    attention_scale: float
+    sliding_window: int | None = None
+    qkv_bias: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    # The rest never reaches a graph. It is left out of `repr`, which keys the graph cache, so
+    # that fine-tunes which differ only here share their graphs.
+    family: str = field(default="mixtral", repr=False)
+    rope_theta: float = field(default=1e6, repr=False)
+    rope_scaling: RopeScaling | None = field(default=None, repr=False)
+    tied_embeddings: bool = field(default=False, repr=False)
+    trained_positions: int | None = field(default=None, repr=False)
+    position_limit: int | None = field(default=None, repr=False)  # beyond it we would be wrong
+    eos_token_ids: tuple[int, ...] = field(default=(), repr=False)
+    pad_token_id: int | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise CheckpointError(
+                f"{self.heads} attention heads cannot be shared among {self.kv_heads} KV heads"
+            )
+        if self.head_dim % 2:
+            raise CheckpointError(f"rotary embeddings need an even head size, not {self.head_dim}")
+        if self.experts_per_token > self.experts:
+            raise CheckpointError(
+                f"a token cannot use {self.experts_per_token} of {self.experts} experts"
+            )
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "ModelConfig":
+        """The inverse of `dataclasses.asdict` after a trip through JSON."""
+        scaling = stored["rope_scaling"] and RopeScaling(**stored["rope_scaling"])
+        eos = tuple(stored["eos_token_ids"])
+        return cls(**{**stored, "rope_scaling": scaling, "eos_token_ids": eos})
+
+    def graph_differences(self, other: "ModelConfig") -> list[str]:
+        """Why graphs made for this model cannot run `other`; empty if they can."""
+        return [
+            f"{f.name} is {getattr(other, f.name)}, not {getattr(self, f.name)}"
+            for f in fields(self)
+            if f.repr and getattr(self, f.name) != getattr(other, f.name)
+        ]
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor of the whole model, in loading order. Matrices are [out, in]."""
+        hidden, ffn, experts = self.hidden_size, self.ffn_size, self.experts
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        layer: dict[str, tuple[int, ...]] = {
+            "attention_norm": (hidden,),
+            "q": (q, hidden),
+            "k": (kv, hidden),
+            "v": (kv, hidden),
+            **({"q_bias": (q,), "k_bias": (kv,), "v_bias": (kv,)} if self.qkv_bias else {}),
+            "out": (hidden, q),
+            "ffn_norm": (hidden,),
+            **({"router": (experts, hidden)} if experts > 1 else {}),
+            "gate": (experts, ffn, hidden),
+            "up": (experts, ffn, hidden),
+            "down": (experts, hidden, ffn),
+        }
+        return {
+            "embedding": (self.vocab_size, hidden),
+            "head": (self.vocab_size, hidden),
+            "norm": (hidden,),
+            **{
+                f"layers.{index}.{role}": shape
+                for index in range(self.layers)
+                for role, shape in layer.items()
+            },
+        }

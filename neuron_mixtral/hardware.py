@@ -1,0 +1,77 @@
+"""Neuron chips and instances, from AWS's architecture pages. A core is what one rank runs on."""
+
+from dataclasses import dataclass
+
+from neuron_mixtral import validation
+from neuron_mixtral.errors import SettingsError
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Chip:
+    target: str  # as neuronx-cc names it
+    memory: int  # bytes a core
+    bandwidth: float  # bytes a second a core
+    operations: float  # bfloat16 operations a second a core
+    physical_cores: int  # behind one logical core: the "logical NeuronCore configuration"
+    families: tuple[int, ...]  # libnrt's NRT_INSTANCE_* values
+    degrees: tuple[int, ...]  # the group sizes that its interconnect supports
+
+
+@dataclass(frozen=True)
+class Instance:
+    name: str
+    chip: Chip
+    cores: int
+
+    @property
+    def degrees(self) -> tuple[int, ...]:
+        return tuple(degree for degree in self.chip.degrees if degree <= self.cores)
+
+
+_POWERS = (1, 2, 4, 8, 16, 32, 64)
+CHIPS = {
+    chip.target: chip
+    for chip in (
+        Chip("inf2", 16 * GIB, 410 * GIB, 95e12, 1, (4, 7), (1, 2, 4, 8, 12, 24)),
+        Chip("trn1", 16 * GIB, 410 * GIB, 95e12, 1, (2, 3), (1, 2, 8, 16, 32)),
+        Chip("trn2", 24 * GIB, 2.9e12 / 4, 667e12 / 4, 2, (5, 6, *range(8, 14)), _POWERS),
+        Chip("trn3", 36 * GIB, 4.9e12 / 4, 671e12 / 4, 2, (14, 15), _POWERS),
+    )
+}
+INSTANCES = {
+    name: Instance(name, CHIPS[name[:4]], cores)
+    for name, cores in {
+        "inf2.xlarge": 2,
+        "inf2.8xlarge": 2,
+        "inf2.24xlarge": 12,
+        "inf2.48xlarge": 24,
+        "trn1.2xlarge": 2,
+        "trn1.32xlarge": 32,
+        "trn1n.32xlarge": 32,
+        "trn2.3xlarge": 4,
+        "trn2.48xlarge": 64,
+        "trn2u.48xlarge": 64,
+    }.items()
+}
+
+
+def whole_chip_family(chip: Chip) -> Instance:
+    """Stands for any instance of a chip, where none is named."""
+    return Instance(chip.target, chip, chip.degrees[-1])
+
+
+def find_instance(instance: str | None, target: str | None) -> Instance | None:
+    """What `--instance` and `--target` name. SageMaker's "ml." prefix is accepted."""
+    chip = (
+        None if target is None else CHIPS[validation.choice(SettingsError, "target", target, CHIPS)]
+    )
+    if instance is None:
+        return whole_chip_family(chip) if chip else None
+    name = validation.choice(SettingsError, "instance", instance.removeprefix("ml."), INSTANCES)
+    if chip and chip != INSTANCES[name].chip:
+        raise SettingsError(
+            f"{name} has {INSTANCES[name].chip.target} chips, but target is {target}"
+        )
+    return INSTANCES[name]

@@ -1,0 +1,40 @@
+"""Progress and notices, on stderr."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+T = TypeVar("T")
+log = logging.getLogger("neuron_mixtral")
+
+
+class _UnlessConfigured(logging.Handler):
+    """Shows our notices until the application sets up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:
+            prefix = "warning: " if record.levelno == logging.WARNING else ""
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+log.addHandler(_UnlessConfigured())
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+
+def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    """Yield `items`, with a bar on a terminal and a line each quarter elsewhere."""
+    console = Console(stderr=True)
+    if console.is_terminal and log.isEnabledFor(logging.INFO):
+        columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=console, redirect_stdout=False) as bar:
+            yield from bar.track(items, total=total, description=description)
+        return
+    for done, item in enumerate(items, 1):
+        yield item
+        if done * 4 // total > (done - 1) * 4 // total:
+            log.info("%s: %d/%d", description, done, total)

@@ -1,0 +1,165 @@
+"""What a caller asks for, and what comes back."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from neuron_mixtral import validation
+from neuron_mixtral.errors import RequestError
+
+FinishReason = Literal["eos", "stop", "length"]
+MAX_TOP_LOGPROBS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue one prompt. Greedy, unless a setting asks for sampling."""
+
+    max_new_tokens: int | None = 256  # None: until the model's max_length
+    min_new_tokens: int = 0
+    do_sample: bool | None = None  # None: sample if temperature, top_k, top_p or min_p is set
+    temperature: float | None = None  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def __post_init__(self) -> None:
+        def check(name: str, rule: Callable[..., Any], *bounds: float) -> None:
+            object.__setattr__(self, name, rule(RequestError, name, getattr(self, name), *bounds))
+
+        if self.max_new_tokens is not None:
+            check("max_new_tokens", validation.integer, 1)
+        check("min_new_tokens", validation.integer, 0)
+        if self.do_sample is not None:
+            check("do_sample", validation.boolean)
+        if self.temperature is not None:
+            check("temperature", validation.number, 0, 1e6)
+        check("top_k", validation.integer, 0)
+        check("top_p", validation.number, 0, 1)
+        check("min_p", validation.number, 0, 1)
+        check("repetition_penalty", validation.number, 1e-3, 1e3)
+        check("presence_penalty", validation.number, -2, 2)
+        check("frequency_penalty", validation.number, -2, 2)
+        if self.seed is not None:
+            check("seed", validation.integer, -(2**63), 2**64 - 1)
+        check("ignore_eos", validation.boolean)
+        check("logprobs", validation.boolean)
+        check("top_logprobs", validation.integer, 0, MAX_TOP_LOGPROBS)
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+        object.__setattr__(self, "stop_token_ids", _stop_ids(self.stop_token_ids))
+        object.__setattr__(self, "logit_bias", _bias(self.logit_bias))
+
+        if self.top_p == 0:
+            raise RequestError("top_p must be above 0; use temperature=0 for greedy decoding")
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            raise RequestError(
+                f"min_new_tokens ({self.min_new_tokens}) is above "
+                f"max_new_tokens ({self.max_new_tokens})"
+            )
+        if self.do_sample is False and (self._filters or self.temperature not in (None, 0, 1)):
+            raise RequestError(
+                "temperature, top_k, top_p and min_p have no effect with do_sample=False; "
+                "remove them, or remove do_sample"
+            )
+
+    @property
+    def _filters(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+
+def sampling_temperature(params: SamplingParams) -> float:
+    """The temperature that the settings amount to: 0 for greedy."""
+    if params.do_sample is False:
+        return 0.0
+    if params.temperature is not None:
+        return params.temperature
+    return 1.0 if params.do_sample or params._filters else 0.0
+
+
+def with_keywords(params: SamplingParams, keywords: Mapping[str, Any]) -> SamplingParams:
+    known = [f.name for f in fields(SamplingParams)]
+    for name in keywords:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(known)}"
+            raise RequestError(f"unknown sampling setting {name!r}; {hint}")
+    return replace(params, **keywords) if keywords else params
+
+
+def _listed(name: str, value: Any) -> Iterable[Any]:
+    if value is not None and not isinstance(value, list | tuple | set | frozenset):
+        raise RequestError(f"{name} must be a list, not {validation.brief(value)}")
+    return value or ()
+
+
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) else _listed("stop", value)
+    stops = tuple(validation.text(RequestError, "a stop string", stop) for stop in given)
+    if "" in stops:
+        raise RequestError("a stop string cannot be empty")
+    return stops
+
+
+def _stop_ids(value: Any) -> tuple[int, ...]:
+    given = _listed("stop_token_ids", value)
+    return tuple(validation.integer(RequestError, "a stop token id", id_, 0) for id_ in given)
+
+
+def _bias(value: Any) -> dict[int, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise RequestError(f"logit_bias must map ids to numbers, not {validation.brief(value)}")
+    checked = {}
+    for id_, bias in value.items():
+        if isinstance(id_, str) and id_.isdecimal() and len(id_) < 12:  # JSON keys are strings
+            id_ = int(id_)
+        id_ = validation.integer(RequestError, "a logit_bias id", id_, 0)
+        checked[id_] = validation.number(RequestError, "a logit_bias value", bias, -100, 100)
+    return checked
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One new token of a stream. `text` is empty while a character or stop string is undecided."""
+
+    text: str
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None  # id to log-probability, likeliest first
+    finish_reason: FinishReason | None = None  # set on the last piece only
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A finished answer. `token_ids` includes the token that ended it, which `text` leaves out."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    prompt_token_ids: list[int] = field(repr=False)
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+def join_pieces(prompt: Sequence[int], pieces: Sequence[Piece]) -> Completion:
+    """Plain replies are joined streams, so the two cannot differ. A cut stream ends in "length"."""
+    return Completion(
+        text="".join(piece.text for piece in pieces),
+        token_ids=[piece.token_id for piece in pieces],
+        finish_reason=(pieces[-1].finish_reason if pieces else None) or "length",
+        prompt_token_ids=list(prompt),
+        logprobs=[piece.logprob for piece in pieces if piece.logprob is not None] or None,
+        top_logprobs=[piece.top_logprobs for piece in pieces if piece.top_logprobs] or None,
+    )
