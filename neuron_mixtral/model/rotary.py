@@ -1,0 +1,34 @@
+"""Rotary position embeddings, from a table that is computed on the host.
+
+Sines of large angles are the last thing to trust an accelerator's approximations with.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from neuron_mixtral.config import ModelConfig
+
+
+def rotary_table(config: ModelConfig, positions: int) -> Tensor:
+    """[positions, D] in float32: the cosines of the D/2 angles, then their sines."""
+    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+    frequencies = 1.0 / config.rope_theta**exponents
+    if scaling := config.rope_scaling:
+        kept: Tensor | float = 0.0  # how much of each frequency is left unscaled
+        if scaling.kind == "llama3":
+            turns = frequencies * scaling.original_positions / (2 * math.pi)
+            span = scaling.high_freq_factor - scaling.low_freq_factor
+            kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+        frequencies = frequencies * kept + frequencies / scaling.factor * (1 - kept)
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def rotate(x: Tensor, table_rows: Tensor) -> Tensor:
+    """Rotate x [T, heads, D] by table rows [T, D]. Element i pairs with element i + D/2."""
+    half = x.shape[-1] // 2
+    cos, sin = table_rows[:, None, :half], table_rows[:, None, half:]
+    low, high = x[..., :half].float(), x[..., half:].float()
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
