@@ -1,0 +1,33 @@
+"""Static and continuous batching: the same steps, with different rules for joining them."""
+
+from typing import Protocol
+
+
+class Admission(Protocol):
+    def room(self, running: int, slots: int) -> int:
+        """How many waiting requests may join now."""
+        ...
+
+    # Whether decoding rows keep going while others are still reading their prompts.
+    interleaves: bool
+
+
+class Continuous:
+    """A request joins as soon as a slot is free."""
+
+    interleaves = True
+
+    def room(self, running: int, slots: int) -> int:
+        return slots - running
+
+
+class Static:
+    """A batch reads all its prompts, then decodes, padded with idle rows, until its last ends."""
+
+    interleaves = False
+
+    def room(self, running: int, slots: int) -> int:
+        return 0 if running else slots
+
+
+ADMISSIONS: dict[str, Admission] = {"continuous": Continuous(), "static": Static()}

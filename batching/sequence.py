@@ -1,0 +1,73 @@
+"""One request, as the scheduler sees it."""
+
+import hashlib
+import secrets
+from collections.abc import Collection
+
+from neuron_mixtral.request import FinishReason, SamplingParams, sampling_temperature
+from neuron_mixtral.step import Draw
+
+
+class Sequence:
+    """There are no phases: a step narrows the gap between tokens known and tokens computed."""
+
+    def __init__(
+        self, prompt: list[int], params: SamplingParams, eos_ids: Collection[int], max_length: int
+    ) -> None:
+        self.params = params
+        self.tokens = list(prompt)
+        self.num_prompt = len(prompt)
+        self.max_tokens = min(max_length, len(prompt) + (params.max_new_tokens or max_length))
+        self.num_computed = 0  # in the cache, or in a step that has been launched
+        self.awaiting_token = False  # a launched step will produce the next token
+        self.slot: int | None = None
+        self.finished = False
+
+        self.endings: dict[int, FinishReason] = dict.fromkeys(params.stop_token_ids, "stop")
+        if not params.ignore_eos:
+            self.endings.update(dict.fromkeys(eos_ids, "eos"))
+        self.seed = secrets.randbits(63) if params.seed is None else params.seed
+        self._temperature = sampling_temperature(params)
+        self._always_wants_logits = bool(
+            params.repetition_penalty != 1
+            or params.presence_penalty
+            or params.frequency_penalty
+            or params.logit_bias
+            or params.top_logprobs
+        )
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.num_prompt
+
+    @property
+    def backlog(self) -> int:
+        """Tokens to compute, counting one that is still on its way, unless that is the last."""
+        known = len(self.tokens) + self.awaiting_token
+        return known - self.num_computed if known < self.max_tokens else 0
+
+    @property
+    def must_continue(self) -> bool:
+        return self.num_generated < self.params.min_new_tokens
+
+    @property
+    def wants_logits(self) -> bool:
+        """Whether the next token needs more than the graph's own sampler offers."""
+        return self._always_wants_logits or self.must_continue
+
+    def draw(self) -> Draw:
+        """How to pick the next token. Its randomness depends on the seed and position alone."""
+        if self._temperature == 0:
+            return Draw()
+        digest = hashlib.blake2b(b"%d:%d" % (self.seed, len(self.tokens)), digest_size=3).digest()
+        uniform = int.from_bytes(digest) / 2**24  # 24 bits are exact in float32
+        params = self.params
+        return Draw(self._temperature, params.top_k, params.top_p, params.min_p, uniform)
+
+    def append(self, token: int) -> FinishReason | None:
+        """Add the awaited token, and say whether it ends the sequence."""
+        self.tokens.append(token)
+        self.awaiting_token = False
+        if token in self.endings:
+            return self.endings[token]
+        return "length" if len(self.tokens) == self.max_tokens else None
