@@ -1,0 +1,1 @@
+"""From a function of tensors to a cached graph. Nothing here knows about Mixtral."""

@@ -1,0 +1,199 @@
+"""An artifact: a movable, read-only folder of compiled graphs. docs/neuron.md gives the format."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from neuron_mixtral import files
+from neuron_mixtral.config import ModelConfig
+from neuron_mixtral.errors import ArtifactError
+from neuron_mixtral.graph import Graph
+from neuron_mixtral.settings import Options, Settings
+from neuron_mixtral.step import Bucket
+from neuron_mixtral.version import __version__
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    folder: Path
+    config: ModelConfig
+    settings: Settings
+    graphs: dict[Bucket, Graph]
+    source: str  # a hub id or an absolute path, where the weights were when it was compiled
+    revision: str | None
+    has_weights: bool
+    instance: str | None
+    target: str | None
+    compiler_version: str | None
+    compiler_flags: tuple[str, ...]
+
+    def require_options(self, options: Options) -> None:
+        """Graphs cannot change after compiling, so an option must agree with them or be absent."""
+        given, have = options.given(), asdict(self.settings)
+        if "chunk_size" in given:
+            given["chunk_size"] = min(given["chunk_size"], self.settings.positions)
+        if options.sliding_window is not None:
+            given["sliding_window"] = options.sliding_window
+            have["sliding_window"] = self.config.sliding_window or 0
+        differences = [
+            f"{name} {Settings.show(have[name])}, not {Settings.show(value)}"
+            for name, value in given.items()
+            if value != have[name]
+        ]
+        if differences:
+            raise ArtifactError(
+                f"{self.folder} was compiled with {'; '.join(differences)}. "
+                "Leave the option out, or compile again."
+            )
+
+
+def weight_file(name: str, rank: int) -> str:
+    """Where an artifact with weights keeps a rank's part of a tensor."""
+    group = ".".join(name.split(".")[:2]) if name.startswith("layers.") else "model"
+    return f"weights/rank-{rank}/{group}.safetensors"
+
+
+def is_artifact(source: str | os.PathLike[str]) -> bool:
+    folder = Path(source).expanduser()
+    return os.path.exists(folder / MANIFEST) and not os.path.exists(folder / "config.json")
+
+
+def check_destination(folder: Path) -> None:
+    """Only an empty folder or an earlier artifact, with nothing else in it, is ever replaced."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise ArtifactError(f"{folder} exists and is not a folder")
+    try:
+        ours = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["checksums"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = set()
+    for path in folder.rglob("*"):
+        if not path.is_dir() and path.relative_to(folder).as_posix() not in ours:
+            raise ArtifactError(
+                f"{folder} holds other files, such as {path.name}; choose a new folder"
+            )
+
+
+def check_space(folder: Path, needed: int) -> None:
+    existing = next(path for path in folder.absolute().parents if path.exists())
+    if needed > (free := shutil.disk_usage(existing).free):
+        raise ArtifactError(
+            f"the weights take {needed / 1e9:.1f} GB, but {existing} has {free / 1e9:.1f} GB free"
+        )
+
+
+def write(artifact: Artifact, add_files: Callable[[Path], None]) -> Artifact:
+    """Copy the graphs into `artifact.folder`, which appears whole or not at all."""
+    destination = artifact.folder.resolve()
+    try:
+        with files.publishing(destination) as staging:
+            (staging / "graphs").mkdir()
+            graphs = [_copy_graph(b, graph, staging) for b, graph in artifact.graphs.items()]
+            add_files(staging)
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "written_by": f"neuron-mixtral {__version__}",
+                "model": asdict(artifact.config),
+                "settings": asdict(artifact.settings),
+                "source": artifact.source,
+                "revision": artifact.revision,
+                "has_weights": artifact.has_weights,
+                "instance": artifact.instance,
+                "target": artifact.target,
+                "compiler_version": artifact.compiler_version,
+                "compiler_flags": artifact.compiler_flags,
+                "graphs": graphs,
+                "checksums": files.checksums(staging),
+            }
+            manifest["field_checksums"] = {k: files.json_checksum(v) for k, v in manifest.items()}
+            (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
+            check_destination(destination)
+    except OSError as fault:
+        raise ArtifactError(f"cannot write {artifact.folder}: {fault}") from fault
+    return _described(destination, _manifest(destination))
+
+
+def _copy_graph(bucket: Bucket, graph: Graph, folder: Path) -> dict[str, Any]:
+    record: dict[str, Any] = {**bucket._asdict(), "hlo": None, "neff": None}
+    for kind, path in (("hlo", graph.hlo), ("neff", graph.neff)):
+        if path:
+            record[kind] = f"graphs/{bucket}.{kind}"
+            shutil.copyfile(path, folder / record[kind])
+    return {**record, "inputs": graph.inputs, "outputs": graph.outputs}
+
+
+def read(source: str | os.PathLike[str], verify_files: bool = True) -> Artifact:
+    """Open an artifact without writing to it."""
+    folder = Path(source).expanduser()
+    manifest = _manifest(folder)
+
+    def verify(name: str) -> None:
+        try:
+            found = files.sha256(folder / name)
+        except OSError as fault:
+            raise ArtifactError(
+                f"{folder} is incomplete: cannot read {name} ({fault.strerror})"
+            ) from None
+        if found != (expected := manifest["checksums"][name]):
+            raise ArtifactError(
+                f"{folder / name} is damaged: its checksum is {found[:12]}, and the manifest "
+                f"has {expected[:12]}"
+            )
+
+    if verify_files:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(verify, manifest["checksums"]))
+    return _described(folder, manifest)
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = manifest["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as fault:
+        raise ArtifactError(f"{path} is not a manifest written by `compile`: {fault}") from fault
+    if version != FORMAT_VERSION:
+        raise ArtifactError(
+            f"{path} has format_version {version!r}, and this neuron-mixtral {__version__} reads "
+            f"{FORMAT_VERSION}; upgrade it, or compile again"
+        )
+    checksums = manifest.pop("field_checksums", None)
+    checksums = checksums if isinstance(checksums, dict) else {}
+    for key in {**manifest, **checksums}:
+        if checksums.get(key) != files.json_checksum(manifest.get(key)):
+            raise ArtifactError(f"{path} was changed after compiling: {key!r} fails its checksum")
+    return manifest
+
+
+def _described(folder: Path, manifest: dict[str, Any]) -> Artifact:
+    graphs = {}
+    for record in manifest["graphs"]:
+        bucket = Bucket(record["batch"], record["width"], record["context"])
+        neff = record["neff"] and folder / record["neff"]
+        names = tuple(record["inputs"]), tuple(record["outputs"])
+        graphs[bucket] = Graph(str(bucket), *names, folder / record["hlo"], neff)
+    stored = manifest["settings"]
+    lists = {name: tuple(stored[name]) for name in ("batch_size", "max_length")}
+    return Artifact(
+        folder=folder,
+        config=ModelConfig.from_dict(manifest["model"]),
+        settings=Settings(**{**stored, **lists}),
+        graphs=graphs,
+        source=manifest["source"],
+        revision=manifest["revision"],
+        has_weights=manifest["has_weights"],
+        instance=manifest["instance"],
+        target=manifest["target"],
+        compiler_version=manifest["compiler_version"],
+        compiler_flags=tuple(manifest["compiler_flags"]),
+    )
