@@ -1,0 +1,1 @@
+"""Finding checkpoints, and reading any family and file format into one set of tensors."""

@@ -1,0 +1,92 @@
+"""A checkpoint's tensors under our names, with every shape checked before any is read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from neuron_mixtral.checkpoint.names import Names, Stored
+from neuron_mixtral.config import ModelConfig
+from neuron_mixtral.errors import CheckpointError
+
+# Buffers that old checkpoints saved along with their weights.
+_NOT_WEIGHTS = ("rotary_emb.inv_freq", "attn.masked_bias")
+_EXPERT_ROLES = ("gate", "up", "down")
+
+
+class Reader(Protocol):
+    """One file format. Opening a reader checks that its files are whole."""
+
+    @property
+    def files(self) -> list[Path]: ...
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+
+class Tensors:
+    def __init__(self, config: ModelConfig, reader: Reader, names: Names) -> None:
+        self.files = reader.files
+        self._config, self._reader, self._names = config, reader, names
+        self._shapes = config.tensor_shapes()
+        self._places = {name: self._locate(name) for name in self._shapes}
+        used = {place.name for places in self._places.values() for place in places}
+        used |= {place.name for place in names["head"]}  # a tied head may be saved or not
+        extra = [n for n in reader.shapes if n not in used and not n.endswith(_NOT_WEIGHTS)]
+        if extra:
+            raise CheckpointError(
+                f"the checkpoint has {len(extra)} tensors that its config does not account for, "
+                f"such as {extra[0]}"
+            )
+
+    def read(self, name: str) -> Tensor:
+        """A tensor named in `ModelConfig.tensor_shapes`, in the type that the file has."""
+        first, *others = self._places[name]
+        tensor = self._read(first)
+        if not others:
+            return tensor.reshape(self._shapes[name])
+        stack = tensor.new_empty(self._shapes[name])
+        stack[0] = tensor
+        for expert, place in enumerate(others, 1):
+            stack[expert] = self._read(place)
+        return stack
+
+    def _read(self, place: Stored) -> Tensor:
+        tensor = self._reader.read(place.name)
+        tensor = tensor.chunk(place.parts, dim=max(0, tensor.dim() - 2))[place.part]
+        if place.adjacent_pairs:  # each head's even rows, then its odd rows
+            pairs = tensor.unflatten(0, (-1, self._config.head_dim // 2, 2))
+            tensor = torch.transpose(pairs, 1, 2).flatten(0, 2)
+        return tensor
+
+    def _locate(self, name: str) -> list[Stored]:
+        """The one stored tensor behind `name`, or one for each expert."""
+        *prefix, role = name.split(".")
+        layer, stored = prefix[1] if prefix else "", self._reader.shapes
+        options = self._names[role]
+        if role == "head" and self._config.tied_embeddings:
+            options = self._names["embedding"]
+        option = next((o for o in options if o.name.format(layer=layer, expert=0) in stored), None)
+        option = option or options[0]
+
+        shape, count = list(self._shapes[name]), 1
+        if role in _EXPERT_ROLES and ("{expert}" in option.name or self._config.experts == 1):
+            count = shape.pop(0)
+        shape[max(0, len(shape) - 2)] *= option.parts
+        places = [
+            option._replace(name=option.name.format(layer=layer, expert=expert))
+            for expert in range(count)
+        ]
+        for place in places:
+            if place.name not in stored:
+                raise CheckpointError(f"the checkpoint has no tensor {place.name}")
+            if list(stored[place.name]) != shape:
+                raise CheckpointError(
+                    f"tensor {place.name} has shape {list(stored[place.name])}, "
+                    f"but the config implies {shape}"
+                )
+        return places

@@ -1,0 +1,59 @@
+"""Readers for weights that torch saved, whole or in shards."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from neuron_mixtral.checkpoint.json_file import read_object
+from neuron_mixtral.checkpoint.location import Location
+from neuron_mixtral.errors import CheckpointError
+
+
+def weight_files(location: Location, single: str) -> list[Path]:
+    """The files of the checkpoint whose unsharded name is `single`; empty if there is none.
+
+    The index decides, never a glob: some repositories hold the same weights in two forms.
+    """
+    index = location.folder / f"{single}.index.json"
+    if not index.exists():
+        location.fetch([single])
+        return [location.folder / single] if (location.folder / single).exists() else []
+    weight_map = read_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{index} has no weight_map")
+    names = sorted({str(name) for name in weight_map.values()})
+    if outside := [name for name in names if Path(name).name != name]:
+        raise CheckpointError(f"{index} names a file outside its folder: {outside[0]!r}")
+    location.fetch(names)
+    if missing := [name for name in names if not (location.folder / name).exists()]:
+        raise CheckpointError(
+            f"{len(missing)} of {len(names)} shards are missing from {location.folder}: "
+            + ", ".join(missing[:5])
+        )
+    return [location.folder / name for name in names]
+
+
+class SafetensorsReader:
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._homes: dict[str, Path] = {}
+        for path in files:
+            try:
+                with safe_open(path, "pt") as file:
+                    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                    found = {name: (s.get_shape(), s.get_dtype()) for name, s in slices.items()}
+            except (SafetensorError, OSError) as fault:
+                raise CheckpointError(
+                    f"{path} ({path.stat().st_size:,} bytes) is truncated or damaged: {fault}"
+                ) from fault
+            for name, (shape, dtype) in found.items():
+                if dtype not in ("BF16", "F16", "F32", "F64"):
+                    raise CheckpointError(f"tensor {name} has type {dtype}, which is not supported")
+                self.shapes[name], self._homes[name] = tuple(shape), path
+
+    def read(self, name: str) -> Tensor:
+        # Opened for each tensor: a file kept mapped would count all its pages against us.
+        with safe_open(self._homes[name], "pt") as file:
+            return file.get_tensor(name)
