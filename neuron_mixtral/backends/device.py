@@ -1,0 +1,40 @@
+"""The thin layer in which `neuron` and `sim` differ."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from neuron_mixtral.graph import Graph, TensorSpec
+
+
+class Device(Protocol):
+    """A group of ranks. Each holds its own copy of every buffer, and runs every graph."""
+
+    # Whether `execute` returns while the graph is still running.
+    overlaps: bool
+
+    def allocate(self, buffer: str, spec: TensorSpec, zeroed: bool) -> None:
+        """Make a buffer on every rank. Unless `zeroed`, it must be written before it is read."""
+        ...
+
+    def write(self, buffer: str, shard: Callable[[int], np.ndarray]) -> None:
+        """Fill a buffer on each rank with `shard(rank)`."""
+        ...
+
+    def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:
+        """Prepare a graph, binding each input and output name to a buffer."""
+        ...
+
+    def execute(
+        self, graph: str, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]
+    ) -> Callable[[], list[np.ndarray]]:
+        """Write `feeds` to every rank and start a graph. The result waits for it to end, and
+        gives rank 0's copy of the buffers in `fetches`."""
+        ...
+
+    def read_row(self, buffer: str, row: int) -> np.ndarray:
+        """One entry along the first axis of rank 0's copy."""
+        ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,222 @@
+"""The Neuron runtime's C interface, after nrt.h, nrt_experimental.h and nrt_status.h.
+
+ctypes releases the GIL during each call, so rank threads run side by side.
+"""
+
+import atexit
+import ctypes
+import glob
+import logging
+import os
+import socket
+import threading
+from contextlib import suppress
+from ctypes import POINTER, byref, c_char, c_char_p, c_int, c_int32, c_size_t, c_uint32, c_uint64
+from ctypes import c_void_p as Handle
+from pathlib import Path
+from typing import Any
+
+from neuron_mixtral.errors import BackendError
+from neuron_mixtral.version import __version__
+
+log = logging.getLogger(__name__)
+
+LIBRARIES = ("libnrt.so.1", "/opt/aws/neuron/lib/libnrt.so.1")
+INSTALL = (
+    "Add AWS's Neuron package repository (see docs/neuron.md), then run: sudo apt-get install "
+    "aws-neuronx-dkms aws-neuronx-runtime-lib aws-neuronx-collectives"
+)
+NO_FRAMEWORK, ON_DEVICE, USAGE_INPUT = 1, 0, 0
+DEPRECATED_COUNT = -1  # what the header says to pass as `vnc_count`
+EXEC_TIMEOUT_SECONDS = 120  # AWS's guides disagree on the default, so it is always set
+
+STATUSES = {
+    1: "NRT_FAILURE: the runtime's own log, above, gives the cause",
+    2: "NRT_INVALID: an invalid NEFF, or a tensor with the wrong name or size",
+    3: "NRT_INVALID_HANDLE: a model or tensor was used after its release",
+    4: "NRT_RESOURCE: out of device memory; lower batch_size or max_length, or raise tp_degree",
+    5: "NRT_TIMEOUT: the step took longer than NEURON_RT_EXEC_TIMEOUT",
+    6: "NRT_HW_ERROR: a hardware failure; replace the instance",
+    7: "NRT_QUEUE_FULL: the execution queue is full",
+    9: "NRT_LOAD_NOT_ENOUGH_NC: too few free NeuronCores; neuron-ls shows what holds them",
+    10: "NRT_UNSUPPORTED_NEFF_VERSION: this runtime is older than the compiler; upgrade it",
+    11: "NRT_FAIL_HOST_MEM_ALLOC: out of host memory",
+    13: "NRT_UNINITIALIZED: the runtime has not been started",
+    14: "NRT_CLOSED: the runtime has been closed",
+    15: "NRT_QUEUE_EMPTY: a queue had no data",
+    101: "NRT_EXEC_UNIT_UNRECOVERABLE: a core must be reset; restart the process",
+    1002: "NRT_EXEC_BAD_INPUT: the inputs do not match the NEFF",
+    1003: "NRT_EXEC_COMPLETED_WITH_NUM_ERR: the step produced NaN",
+    1004: "NRT_EXEC_COMPLETED_WITH_ERR: the step ended with a logical or hardware error",
+    1005: "NRT_EXEC_NC_BUSY: another process is using the core",
+    1006: "NRT_EXEC_OOB: an index was out of range; `neuron-mixtral verify` narrows this down",
+    1100: "NRT_COLL_PENDING: a collective is still pending",
+    1200: "NRT_EXEC_HW_ERR_COLLECTIVES: a collective is stuck, perhaps as another rank failed",
+    1201: "NRT_EXEC_HW_ERR_HBM_UE: an unrepairable memory error; replace the instance",
+    1202: "NRT_EXEC_HW_ERR_NC_UE: an on-chip memory error; replace the instance",
+    1203: "NRT_EXEC_HW_ERR_DMA_ABORT: a DMA engine failed",
+    1204: "NRT_EXEC_SW_NQ_OVERFLOW: the notification queue overflowed",
+    1205: "NRT_EXEC_HW_ERR_REPAIRABLE_HBM_UE: a repairable memory error; reboot the instance",
+    1206: "NRT_NETWORK_PROXY_FAILURE: the EFA network proxy failed",
+}
+
+
+class InstanceInfo(ctypes.Structure):
+    _fields_ = (
+        ("family", c_uint32),
+        ("size", c_uint32),
+        ("arch_name", c_char * 16),
+        ("device_revision", c_char * 8),
+    )
+
+
+class Version(ctypes.Structure):
+    _fields_ = (("numbers", c_uint64 * 4), ("detail", c_char * 128), ("git_hash", c_char * 64))
+
+
+class TensorInfo(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char * 256),
+        ("usage", c_int),
+        ("size", c_size_t),
+        ("dtype", c_int),
+        ("shape", POINTER(c_uint32)),
+        ("ndim", c_uint32),
+    )
+
+
+_OUT = POINTER(Handle)
+_RETURN_STATUS: dict[str, tuple[Any, ...]] = {
+    "nrt_init": (c_int, c_char_p, c_char_p),
+    "nrt_get_version": (POINTER(Version), c_size_t),
+    "nrt_get_instance_info": (POINTER(InstanceInfo), c_size_t),
+    "nrt_get_visible_vnc_count": (POINTER(c_uint32),),
+    "nrt_load": (c_char_p, c_size_t, c_int32, c_int32, _OUT),
+    "nrt_load_collectives": (c_char_p, c_size_t, c_int32, c_int32, c_uint32, c_uint32, _OUT),
+    "nrt_unload": (Handle,),
+    "nrt_get_model_tensor_info": (Handle, _OUT),
+    "nrt_free_model_tensor_info": (Handle,),
+    "nrt_tensor_allocate": (c_int, c_int, c_size_t, c_char_p, _OUT),
+    "nrt_tensor_write": (Handle, Handle, c_size_t, c_size_t),  # tensor, buffer, offset, size
+    "nrt_tensor_read": (Handle, Handle, c_size_t, c_size_t),
+    "nrt_tensor_memset": (Handle, c_uint64, c_int, c_size_t),  # tensor, offset, value, size
+    "nrt_allocate_tensor_set": (_OUT,),
+    "nrt_add_tensor_to_tensor_set": (Handle, c_char_p, Handle),
+    "nrt_execute": (Handle, Handle, Handle),
+}
+_RETURN_NOTHING: dict[str, tuple[Any, ...]] = {
+    "nrt_close": (),
+    "nrt_tensor_free": (_OUT,),
+    "nrt_destroy_tensor_set": (_OUT,),
+}
+
+
+def device_files() -> list[str]:
+    return sorted(glob.glob("/dev/neuron[0-9]*"))
+
+
+def driver_version() -> str:
+    with suppress(OSError):
+        return Path("/sys/module/neuron/version").read_text().strip()
+    return "not loaded"
+
+
+def _raise_unless_success(status: int, function: Any, _: Any) -> Any:
+    if status:
+        meaning = STATUSES.get(status, "unknown to this version of neuron-mixtral")
+        raise BackendError(f"{function.__name__} returned {status} ({meaning})")
+    return status
+
+
+def _open_library() -> ctypes.CDLL:
+    chosen = os.environ.get("NEURON_MIXTRAL_LIBNRT")
+    reasons = []
+    for name in [chosen] if chosen else LIBRARIES:
+        try:
+            library = ctypes.CDLL(name, mode=ctypes.RTLD_GLOBAL)
+        except OSError as fault:
+            reasons.append(str(fault))
+            continue
+        for function_name, arguments in (_RETURN_STATUS | _RETURN_NOTHING).items():
+            if not hasattr(library, function_name):
+                raise BackendError(f"{name} is too old: it has no {function_name}. {INSTALL}")
+            function = getattr(library, function_name)
+            function.argtypes, function.restype = arguments, None
+            if function_name in _RETURN_STATUS:
+                function.restype, function.errcheck = c_int, _raise_unless_success
+        return library
+    raise BackendError(f"the Neuron runtime cannot be loaded ({'; '.join(reasons)}). {INSTALL}")
+
+
+class Runtime:
+    """A started libnrt. `lib`'s functions raise `BackendError` on any status but success."""
+
+    def __init__(self) -> None:
+        self.lib = _open_library()
+        self.open_devices = 0
+        version = Version()
+        self.lib.nrt_get_version(byref(version), ctypes.sizeof(version))
+        self.version = ".".join(map(str, version.numbers))
+        versions = f"runtime {self.version}, driver {driver_version()}"
+        log.info("Neuron %s", versions)
+
+        # The runtime reads these once, as it starts.
+        os.environ.setdefault("NEURON_RT_EXEC_TIMEOUT", str(EXEC_TIMEOUT_SECONDS))
+        if "NEURON_RT_ROOT_COMM_ID" not in os.environ:
+            os.environ["NEURON_RT_ROOT_COMM_ID"] = f"localhost:{_free_port()}"
+        try:
+            self.lib.nrt_init(NO_FRAMEWORK, __version__.encode(), b"")
+        except BackendError as fault:
+            devices = ", ".join(device_files()) or "none"
+            raise BackendError(
+                f"the Neuron runtime did not start: {fault}. Found {versions}, devices {devices}. "
+                "Check that the driver suits the runtime, and that no process holds the cores."
+            ) from fault
+        atexit.register(self._close)
+
+        info, cores = InstanceInfo(), c_uint32()
+        self.lib.nrt_get_instance_info(byref(info), ctypes.sizeof(info))
+        self.lib.nrt_get_visible_vnc_count(byref(cores))
+        self.family, self.cores = int(info.family), cores.value
+
+    def create(self, function: str, *arguments: Any) -> Handle:
+        """Call a function whose last parameter receives a new handle."""
+        handle = Handle()
+        getattr(self.lib, function)(*arguments, byref(handle))
+        return handle
+
+    def tensor_sizes(self, model: Handle) -> dict[tuple[str, str], int]:
+        """The bytes of each of a loaded NEFF's tensors, by ("input" or "output", name)."""
+        array = self.create("nrt_get_model_tensor_info", model)
+        try:
+            assert array.value
+            count = c_uint64.from_address(array.value).value  # the entries follow it inline
+            entries = (TensorInfo * count).from_address(array.value + ctypes.sizeof(c_uint64))
+            return {
+                ("input" if e.usage == USAGE_INPUT else "output", e.name.decode()): e.size
+                for e in entries
+            }
+        finally:
+            self.lib.nrt_free_model_tensor_info(array)
+
+    def _close(self) -> None:
+        if not self.open_devices:  # otherwise a rank may still be inside a call
+            self.lib.nrt_close()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+_runtime: Runtime | None = None
+_starting = threading.Lock()
+
+
+def runtime() -> Runtime:
+    """libnrt can be started once in a process, so every model shares this one."""
+    global _runtime
+    with _starting:
+        _runtime = _runtime or Runtime()
+        return _runtime

@@ -1,0 +1,36 @@
+"""Refuses a model that this machine cannot hold, before any of it is downloaded or read."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.hardware import GIB
+from neuron_mixtral.model.sharding import Layout
+
+# Control groups v2 and v1: a container's limit is often far below the machine's memory.
+_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def available_host_bytes() -> int:
+    available = psutil.virtual_memory().available
+    for name in _LIMIT_FILES:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            limit = int(Path(name).read_text())
+            available = min(available, limit - psutil.Process().memory_info().rss)
+    return available
+
+
+def require_memory(layout: Layout, device: torch.device) -> None:
+    weights, cache = layout.ranks * layout.weight_bytes, layout.ranks * layout.cache_bytes
+    on_gpu = device.type == "cuda"
+    available = torch.cuda.mem_get_info(device)[0] if on_gpu else available_host_bytes()
+    if weights + cache > available:
+        raise SettingsError(
+            f"the model needs {(weights + cache) / GIB:.1f} GiB ({weights / GIB:.1f} of weights, "
+            f"{cache / GIB:.1f} of cache), but {device if on_gpu else 'this machine'} has "
+            f"{available / GIB:.1f} GiB of memory available. quantize='int8' halves the weights, "
+            "and a lower batch_size or max_length shrinks the cache."
+        )

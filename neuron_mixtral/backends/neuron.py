@@ -1,0 +1,215 @@
+"""`neuron`: NEFFs on NeuronCores through libnrt, with rank r on core r."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from ctypes import byref
+from typing import NamedTuple
+
+import numpy as np
+
+from neuron_mixtral.backends import libnrt
+from neuron_mixtral.backends.libnrt import Handle
+from neuron_mixtral.backends.rank_threads import RankThreads
+from neuron_mixtral.backends.weights import numpy_dtype
+from neuron_mixtral.compile.artifact import Artifact
+from neuron_mixtral.errors import ArtifactError, BackendError
+from neuron_mixtral.graph import Graph, TensorSpec
+from neuron_mixtral.hardware import CHIPS, Instance
+
+log = logging.getLogger(__name__)
+_SETTLE_SECONDS = 1.0  # how long `close` waits for ranks that are still in a call
+
+
+def this_host() -> Instance:
+    """The chip in this machine, and the cores that this process may use."""
+    runtime = libnrt.runtime()
+    chip = next((chip for chip in CHIPS.values() if runtime.family in chip.families), None)
+    if chip is None:
+        raise BackendError(
+            f"this machine's Neuron chip (family {runtime.family}) is none of {', '.join(CHIPS)}. "
+            "The torch backend runs on any machine."
+        )
+    grouping = os.environ.get("NEURON_LOGICAL_NC_CONFIG", str(chip.physical_cores))
+    if grouping != str(chip.physical_cores):
+        raise BackendError(
+            f"NEURON_LOGICAL_NC_CONFIG is {grouping!r}, but graphs for {chip.target} are compiled "
+            f"for {chip.physical_cores}; unset it"
+        )
+    return Instance(f"this {chip.target} host", chip, runtime.cores)
+
+
+def require_runnable(artifact: Artifact) -> None:
+    host, folder = this_host(), artifact.folder
+    if any(graph.neff is None for graph in artifact.graphs.values()):
+        raise ArtifactError(
+            f"{folder} was made with --hlo-only and has no NEFFs. Loading never compiles: run "
+            f"`compile` with --target {host.chip.target}, or use the sim backend."
+        )
+    if artifact.target != host.chip.target:
+        raise ArtifactError(
+            f"{folder} was compiled for target {artifact.target}, but this machine has "
+            f"{host.chip.target} chips. Compile with --target {host.chip.target}, or use the sim "
+            "or torch backend."
+        )
+    _require_cores(artifact.settings.tp_degree)
+    log.info("The artifact was compiled by neuronx-cc %s", artifact.compiler_version)
+
+
+def _require_cores(ranks: int) -> None:
+    if ranks > (cores := libnrt.runtime().cores):
+        raise BackendError(
+            f"tp_degree {ranks} needs {ranks} NeuronCores, but this process sees {cores}. Use a "
+            "larger instance, or check NEURON_RT_VISIBLE_CORES and NEURON_RT_NUM_CORES."
+        )
+
+
+class _Loaded(NamedTuple):
+    model: Handle
+    inputs: Handle  # tensor sets, built once
+    outputs: Handle
+
+
+class NeuronDevice:
+    overlaps = True
+
+    def __init__(self, ranks: int) -> None:
+        _require_cores(ranks)
+        self._runtime, self._ranks = libnrt.runtime(), ranks
+        self._lib = self._runtime.lib
+        # Longer than the runtime's own limit, whose error says more.
+        self._timeout = float(os.environ["NEURON_RT_EXEC_TIMEOUT"]) + 30
+        self._specs: dict[str, TensorSpec] = {}
+        self._tensors: list[dict[str, Handle]] = [{} for _ in range(ranks)]
+        self._graphs: list[dict[str, _Loaded]] = [{} for _ in range(ranks)]
+        self._releases = [ExitStack() for _ in range(ranks)]
+        self._threads = RankThreads(ranks)
+        self._closed = False
+        self._runtime.open_devices += 1
+
+    def allocate(self, buffer: str, spec: TensorSpec, zeroed: bool) -> None:
+        def job(rank: int) -> None:
+            arguments = libnrt.ON_DEVICE, rank, spec.nbytes, buffer.encode()
+            tensor = self._runtime.create("nrt_tensor_allocate", *arguments)
+            self._releases[rank].callback(self._lib.nrt_tensor_free, byref(tensor))
+            self._tensors[rank][buffer] = tensor
+            if zeroed:
+                self._lib.nrt_tensor_memset(tensor, 0, 0, spec.nbytes)
+
+        self._specs[buffer] = spec
+        self._threads.run(job)
+
+    def write(self, buffer: str, shard: Callable[[int], np.ndarray]) -> None:
+        def job(rank: int) -> None:
+            array = self._checked(buffer, shard(rank))
+            tensor = self._tensors[rank][buffer]
+            self._lib.nrt_tensor_write(tensor, array.ctypes.data, 0, array.nbytes)
+
+        self._threads.run(job)
+
+    def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:
+        assert graph.neff is not None
+        neff = graph.neff.read_bytes()
+        # An aliased output is bound to the same tensor as its input.
+        bindings = {
+            (side, f"{side}{position}"): buffers[name]
+            for side, names in (("input", graph.inputs), ("output", graph.outputs))
+            for position, name in enumerate(names)
+        }
+
+        def job(rank: int) -> None:
+            arguments = neff, len(neff), rank, libnrt.DEPRECATED_COUNT
+            if self._ranks == 1:
+                model = self._runtime.create("nrt_load", *arguments)
+            else:
+                model = self._runtime.create("nrt_load_collectives", *arguments, rank, self._ranks)
+            self._releases[rank].callback(self._lib.nrt_unload, model)
+            self._check_tensors(self._runtime.tensor_sizes(model), bindings)
+            sets = {}
+            for side in ("input", "output"):
+                sets[side] = self._runtime.create("nrt_allocate_tensor_set")
+                self._releases[rank].callback(self._lib.nrt_destroy_tensor_set, byref(sets[side]))
+            for (side, name), buffer in bindings.items():
+                tensor = self._tensors[rank][buffer]
+                self._lib.nrt_add_tensor_to_tensor_set(sets[side], name.encode(), tensor)
+            self._graphs[rank][graph.name] = _Loaded(model, sets["input"], sets["output"])
+
+        try:
+            self._threads.run(job)  # together, since loading may wait for the other ranks
+        except BackendError as fault:
+            raise BackendError(f"cannot load {graph.neff}: {fault}") from fault
+
+    def execute(
+        self, graph: str, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]
+    ) -> Callable[[], list[np.ndarray]]:
+        lib, round_ = self._lib, self._threads.new_round()
+        arrays = {buffer: self._checked(buffer, array) for buffer, array in feeds.items()}
+        results = [np.empty(self._specs[b].shape, numpy_dtype(self._specs[b])) for b in fetches]
+        # Each entry keeps its array alive for as long as a rank may use the address.
+        writes = [(buffer, array.ctypes.data, array) for buffer, array in arrays.items()]
+        reads = [(b, array.ctypes.data, array) for b, array in zip(fetches, results, strict=True)]
+
+        def job(rank: int) -> None:
+            tensors, loaded = self._tensors[rank], self._graphs[rank][graph]
+            for buffer, address, array in writes:
+                lib.nrt_tensor_write(tensors[buffer], address, 0, array.nbytes)
+            round_.enter()
+            lib.nrt_execute(*loaded)
+            if rank == 0:
+                for buffer, address, array in reads:
+                    lib.nrt_tensor_read(tensors[buffer], address, 0, array.nbytes)
+
+        def wait() -> list[np.ndarray]:
+            round_.wait(self._timeout)
+            return results
+
+        self._threads.start(job, round_)
+        # Python work before this point would keep the GIL from ranks that have yet to start.
+        round_.wait_until_entered(self._timeout)
+        return wait
+
+    def read_row(self, buffer: str, row: int) -> np.ndarray:
+        spec = self._specs[buffer]
+        array = np.empty(spec.shape[1:], numpy_dtype(spec))
+        tensor = self._tensors[0][buffer]
+        self._lib.nrt_tensor_read(tensor, array.ctypes.data, row * array.nbytes, array.nbytes)
+        return array
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while not self._threads.idle and time.monotonic() < deadline:
+            time.sleep(0.005)
+        try:
+            if self._threads.idle:
+                self._threads.run(lambda rank: self._releases[rank].close())
+                self._runtime.open_devices -= 1
+            else:
+                log.warning("A rank is still inside the runtime; its memory is freed at exit")
+        finally:
+            self._threads.stop()
+
+    def _checked(self, buffer: str, array: np.ndarray) -> np.ndarray:
+        spec = self._specs[buffer]
+        if array.shape != spec.shape or array.dtype != numpy_dtype(spec):
+            raise BackendError(f"{buffer} is {tuple(spec)}, but got {array.shape} of {array.dtype}")
+        return np.ascontiguousarray(array)
+
+    def _check_tensors(
+        self, found: Mapping[tuple[str, str], int], bindings: Mapping[tuple[str, str], str]
+    ) -> None:
+        """By name and size only: the runtime reports some types as others."""
+        faults = [f"it has an unexpected {side} {name!r}" for side, name in found.keys() - bindings]
+        for (side, name), buffer in bindings.items():
+            size, expected = found.get((side, name)), self._specs[buffer].nbytes
+            if size is None:
+                faults.append(f"it has no {name} (for {buffer})")
+            elif size != expected:
+                faults.append(f"its {name} has {size} bytes, but {buffer} has {expected}")
+        if faults:
+            more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
+            raise BackendError(f"the NEFF does not match its graph: {'; '.join(faults[:4])}{more}")

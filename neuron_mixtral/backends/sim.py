@@ -1,0 +1,113 @@
+"""`sim`: the graphs that go to neuronx-cc, run by XLA with one CPU device for each NeuronCore."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuron_mixtral.backends.weights import numpy_dtype
+from neuron_mixtral.compile.indices import IndexLimit, expose_indices
+from neuron_mixtral.errors import BackendError
+from neuron_mixtral.graph import Graph, TensorSpec
+from neuron_mixtral.settings import MAX_RANKS
+
+
+class _Loaded(NamedTuple):
+    executable: Any
+    inputs: list[str]  # buffers
+    outputs: list[str]
+    limits: list[IndexLimit]
+
+
+def cpu_devices(count: int) -> list[Any]:
+    import jax
+
+    try:
+        jax.config.update("jax_num_cpu_devices", MAX_RANKS)  # fixed for good once JAX starts
+    except RuntimeError:
+        if len(jax.devices("cpu")) < count:
+            raise BackendError(
+                f"sim needs {count} CPU devices, but JAX was already started with "
+                f"{len(jax.devices('cpu'))}. Load the model before using JAX."
+            ) from None
+    return jax.devices("cpu")[:count]
+
+
+class SimDevice:
+    overlaps = False
+
+    def __init__(self, ranks: int) -> None:
+        self._devices = cpu_devices(ranks)
+        import jax
+
+        self._jax = jax
+        mesh = jax.sharding.Mesh(np.array(self._devices), ("rank",))
+        # Declared as replicated, which is how XLA hands each replica its own, different, array.
+        self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        self._specs: dict[str, TensorSpec] = {}
+        self._arrays: dict[str, Any] = {}
+        self._graphs: dict[str, _Loaded] = {}
+
+    def allocate(self, buffer: str, spec: TensorSpec, zeroed: bool) -> None:
+        self._specs[buffer] = spec
+        if zeroed:
+            self._write_everywhere(buffer, np.zeros(spec.shape, numpy_dtype(spec)))
+
+    def write(self, buffer: str, shard: Callable[[int], np.ndarray]) -> None:
+        # Copied, as JAX may keep using the memory that it is given, and graphs write to it.
+        parts = [self._jax.device_put(np.array(shard(r)), d) for r, d in enumerate(self._devices)]
+        self._store(buffer, parts)
+
+    def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:
+        from jaxlib import _jax
+
+        data, limits = expose_indices(graph.hlo.read_bytes())
+        options = _jax.CompileOptions()
+        options.num_replicas = len(self._devices)
+        options.device_assignment = _jax.DeviceAssignment.create(
+            np.array([[device.id] for device in self._devices])
+        )
+        executable = self._devices[0].client.compile_and_load(
+            _jax.mlir.hlo_to_stablehlo(data), _jax.DeviceList(tuple(self._devices)), options
+        )
+        inputs, outputs = ([buffers[n] for n in names] for names in (graph.inputs, graph.outputs))
+        self._graphs[graph.name] = _Loaded(executable, inputs, outputs, limits)
+
+    def execute(
+        self, graph: str, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]
+    ) -> Callable[[], list[np.ndarray]]:
+        loaded = self._graphs[graph]
+        for buffer, array in feeds.items():
+            self._write_everywhere(buffer, array)
+        arguments = [self._arrays[buffer] for buffer in loaded.inputs]
+        results = loaded.executable.execute_sharded(arguments)
+        results = results.disassemble_into_single_device_arrays()
+        for buffer, parts in zip(loaded.outputs, results, strict=False):
+            self._store(buffer, parts)
+        for limit, parts in zip(loaded.limits, results[len(loaded.outputs) :], strict=True):
+            indices = np.stack([np.asarray(part) for part in parts])
+            if indices.min() < 0 or indices.max() > limit.highest:
+                raise BackendError(
+                    f"index out of range in {limit.instruction} of graph {graph}: found "
+                    f"{indices.min()} to {indices.max()}, allowed 0 to {limit.highest}"
+                )
+        fetched = [self._first_rank(buffer).copy() for buffer in fetches]
+        return lambda: fetched
+
+    def read_row(self, buffer: str, row: int) -> np.ndarray:
+        return self._first_rank(buffer)[row].copy()
+
+    def close(self) -> None:
+        self._arrays.clear()
+        self._graphs.clear()
+
+    def _write_everywhere(self, buffer: str, array: np.ndarray) -> None:
+        self.write(buffer, lambda rank: array)
+
+    def _store(self, buffer: str, parts: list[Any]) -> None:
+        self._arrays[buffer] = self._jax.make_array_from_single_device_arrays(
+            self._specs[buffer].shape, self._sharding, parts
+        )
+
+    def _first_rank(self, buffer: str) -> np.ndarray:
+        return np.asarray(self._arrays[buffer].addressable_data(0))

@@ -1,0 +1,120 @@
+"""The vector code under the CPU kernels, written as LLVM IR so that it suits any processor.
+
+A matrix [out, in] is stored as panels [out / PANEL, in, PANEL]. A product then streams through
+memory in order and needs no horizontal sums. Each output is one chain of multiply-adds over its
+inputs, so a token's result is the same to the bit whatever shares its step.
+
+Numba has no 16-bit floats: arrays of uint16 hold bfloat16, and arrays of int16 hold float16.
+"""
+
+import platform
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_FEATURES = binding.get_host_cpu_features()
+_LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
+_REGISTERS = 32 if _LANES == 16 or platform.machine() in ("arm64", "aarch64") else 16
+PANEL = 4 * _LANES
+# The most tokens whose sums, four registers each, fit beside the weights.
+TILE = 6 if _REGISTERS == 32 else 3
+_PREFETCH_BYTES = 4096
+
+_I8, _I16, _I32, _F16, _F32 = *map(ir.IntType, (8, 16, 32)), ir.HalfType(), ir.FloatType()
+
+
+def _vector(element: ir.Type) -> ir.VectorType:
+    return ir.VectorType(element, PANEL)
+
+
+def _widen(builder: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
+    if dtype == types.uint16:
+        bits = builder.shl(builder.zext(stored, _vector(_I32)), _vector(_I32)([16] * PANEL))
+        return builder.bitcast(bits, _vector(_F32))
+    if dtype == types.int16:
+        return builder.fpext(builder.bitcast(stored, _vector(_F16)), _vector(_F32))
+    return builder.sitofp(stored, _vector(_F32)) if dtype == types.int8 else stored
+
+
+@intrinsic
+def tile(typing, out, out_row, column, x, x_row, count, panels, panel, depth):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+    """For i < count <= TILE:
+
+    out[out_row + i, column : column + PANEL] = x[x_row + i, :depth] @ panels[panel, :depth]
+    """
+    index = types.intp
+    signature = types.void(out, index, index, x, index, index, panels, index, index)
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: list[ir.Value]) -> None:
+        out_, out_row, column, x_, x_row, count, panels_, panel, depth = arguments
+        size, floats = count.type, _vector(_F32)
+
+        def pointer(kind: Any, array: ir.Value, *indices: ir.Value) -> ir.Value:
+            struct = context.make_array(kind)(context, builder, array)
+            return cgutils.get_item_pointer(context, builder, kind, struct, indices)
+
+        def call(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+            kind = ir.FunctionType(result, [operand.type for operand in operands])
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, name), operands
+            )
+
+        def multiply(tokens: int) -> None:
+            stored = _vector(context.get_data_type(panels.dtype))
+            weights = pointer(panels, panels_, panel, size(0), size(0))
+            weights = builder.bitcast(weights, stored.as_pointer())
+            rows = [pointer(x, x_, builder.add(x_row, size(i)), size(0)) for i in range(tokens)]
+            sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in rows]
+            with cgutils.for_range(builder, depth) as loop:
+                here = builder.gep(weights, [loop.index])
+                for line in range(0, PANEL * panels.dtype.bitwidth // 8, 64):
+                    ahead = builder.bitcast(here, _I8.as_pointer())
+                    ahead = builder.gep(ahead, [size(_PREFETCH_BYTES + line)])
+                    call("llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
+                wide = _widen(builder, builder.load(here, align=1), panels.dtype)
+                for row, total in zip(rows, sums, strict=True):
+                    value = builder.load(builder.gep(row, [loop.index]))
+                    spread = builder.insert_element(floats(None), value, _I32(0))
+                    spread = builder.shuffle_vector(spread, spread, _vector(_I32)(None))
+                    name = f"llvm.fmuladd.v{PANEL}f32"
+                    builder.store(call(name, floats, spread, wide, builder.load(total)), total)
+            for i, total in enumerate(sums):
+                target = pointer(out, out_, builder.add(out_row, size(i)), column)
+                target = builder.bitcast(target, floats.as_pointer())
+                builder.store(builder.load(total), target, align=4)
+
+        for tokens in range(1, TILE + 1):
+            with builder.if_then(builder.icmp_signed("==", count, size(tokens))):
+                multiply(tokens)
+
+    return signature, generate
+
+
+@intrinsic
+def narrow(typing, value, like):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+    """A float32, rounded to the nearest value of the type that the array `like` stores."""
+
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, arguments: list[ir.Value]) -> ir.Value:
+        if like.dtype == types.int16:
+            return builder.bitcast(builder.fptrunc(arguments[0], _F16), _I16)
+        if like.dtype == types.float32:
+            return arguments[0]
+        bits = builder.bitcast(arguments[0], _I32)
+        odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))  # ties go to even
+        rounded = builder.add(bits, builder.add(odd, _I32(0x7FFF)))
+        return builder.trunc(builder.lshr(rounded, _I32(16)), _I16)
+
+    return like.dtype(types.float32, like), generate
+
+
+@intrinsic
+def power_of_two(typing, exponent):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+    """2**exponent as a float32, for an exponent from -126 to 127."""
+
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, arguments: list[ir.Value]) -> ir.Value:
+        return builder.bitcast(builder.shl(builder.add(arguments[0], _I32(127)), _I32(23)), _F32)
+
+    return types.float32(types.int32), generate
