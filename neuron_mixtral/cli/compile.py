@@ -1,0 +1,51 @@
+"""`neuron-mixtral compile`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from neuron_mixtral.cli.options import InstanceName, Json, ShapeFlags, Source, Target, flag_groups
+from neuron_mixtral.hardware import find_instance
+
+
+@flag_groups(flags=ShapeFlags)
+def compile(
+    source: Source,
+    flags: ShapeFlags,
+    output: Annotated[Path, Option(help="The folder to write.")],
+    instance: InstanceName = None,
+    target: Target = None,
+    hlo_only: Annotated[bool, Option("--hlo-only", help="Stop before neuronx-cc.")] = False,
+    with_weights: Annotated[
+        bool, Option("--with-weights", help="Store the weights, sharded by rank.")
+    ] = False,
+    jobs: Annotated[
+        int | None, Option(min=1, help="Compiles to run at once. [default: by cores and memory]")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a model's graphs into a movable folder. Needs no device and no weights."""
+    options, hardware = flags.options(), find_instance(instance, target)
+    from neuron_mixtral.building import build_artifact
+    from neuron_mixtral.compile.cache import Cache
+
+    artifact = build_artifact(
+        source,
+        output.expanduser(),
+        options,
+        hardware,
+        Cache(flags.cache_dir),
+        hlo_only=hlo_only,
+        with_weights=with_weights,
+        jobs=jobs,
+        revision=flags.revision,
+    )
+    graphs = [bucket._asdict() for bucket in artifact.graphs]
+    if as_json:
+        described = {"output": str(artifact.folder), "target": artifact.target, "graphs": graphs}
+        print(json.dumps({**described, "settings": vars(artifact.settings)}))
+        return
+    kind = "HLO only, no NEFFs" if hlo_only else f"NEFFs for {artifact.target}"
+    print(f"Wrote {output}: {len(graphs)} graphs ({kind}): {', '.join(map(str, artifact.graphs))}")

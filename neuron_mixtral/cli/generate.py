@@ -1,0 +1,103 @@
+"""`neuron-mixtral generate`."""
+
+import json
+import logging
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from neuron_mixtral.cli.inputs import Job, prompt_job, read_jobs
+from neuron_mixtral.cli.options import Json, LoadFlags, Source, flag_groups, integer_list
+from neuron_mixtral.errors import RequestError
+from neuron_mixtral.request import Completion, SamplingParams
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_new_tokens: Annotated[int, Option(help="The most tokens in an answer.")] = 256
+    min_new_tokens: Annotated[int, Option(help="The fewest tokens in an answer.")] = 0
+    do_sample: Annotated[
+        bool | None, Option(help="Sample. Implied by --temperature, --top-k, --top-p and --min-p.")
+    ] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
+    top_k: Annotated[int, Option(help="Keep the k likeliest tokens; 0 keeps all.")] = 0
+    top_p: Annotated[float, Option(help="Keep the likeliest tokens up to this mass.")] = 1.0
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest.")] = 0.0
+    repetition_penalty: Annotated[float, Option(help="As in transformers; 1 is none.")] = 1.0
+    presence_penalty: Annotated[float, Option(help="As in OpenAI's API.")] = 0.0
+    frequency_penalty: Annotated[float, Option(help="As in OpenAI's API.")] = 0.0
+    logit_bias: Annotated[str | None, Option(metavar="ID=BIAS,...", help="Added to logits.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, Option(help="End at this text; may be repeated.")] = None
+    stop_token_ids: Annotated[str | None, Option(metavar="ID,...", help="End at these.")] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end token.")] = False
+    logprobs: Annotated[bool, Option("--logprobs", help="With --json: one for each token.")] = False
+    top_logprobs: Annotated[int, Option(help="With --json: this many alternatives a token.")] = 0
+
+    def params(self) -> SamplingParams:
+        values = asdict(self)
+        if self.stop_token_ids is not None:
+            values["stop_token_ids"] = integer_list("stop_token_ids", self.stop_token_ids)
+        if self.logit_bias is not None:
+            try:
+                pairs = (pair.split("=") for pair in self.logit_bias.split(","))
+                values["logit_bias"] = {int(id_): float(bias) for id_, bias in pairs}
+            except ValueError:
+                raise RequestError(
+                    f"logit_bias must look like 42=1.5,7=-100, not {self.logit_bias!r}"
+                ) from None
+        return SamplingParams(**values)
+
+
+@flag_groups(sampling=SamplingFlags, flags=LoadFlags)
+def generate(
+    source: Source,
+    sampling: SamplingFlags,
+    flags: LoadFlags,
+    prompts: Annotated[list[str] | None, Argument(help="The texts to continue.")] = None,
+    input_file: Annotated[
+        Path | None,
+        Option("--input", help="A text or JSON Lines file, a prompt a line; - is stdin."),
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Answer prompts, all in one batch."""
+    params = sampling.params()
+    jobs = [prompt_job(f"prompt {n}", p, chat, params) for n, p in enumerate(prompts or [], 1)]
+    jobs += read_jobs(input_file, chat, params) if input_file else []
+    if not jobs:
+        raise RequestError("give at least one prompt, or --input")
+    if not as_json and any(job.params.logprobs or job.params.top_logprobs for job in jobs):
+        raise RequestError("log-probabilities are printed only with --json")
+
+    with flags.load(source) as model:
+        requests = []
+        for job in jobs:
+            try:
+                requests += model._requests([job.prompt], job.params, {}, job.is_chat)
+            except RequestError as fault:
+                raise RequestError(f"{job.origin}: {fault}") from None
+        began, tokens = time.perf_counter(), 0
+        for job, done in zip(jobs, model._completions(requests), strict=True):
+            tokens += len(done.token_ids)
+            if as_json:
+                fields = {name: value for name, value in asdict(done).items() if value is not None}
+                print(json.dumps(fields), flush=True)
+            else:
+                _show(job, done, len(jobs) > 1, model._prompts.tokenizer is not None)
+        seconds = time.perf_counter() - began
+    log.info("%d new tokens in %.1f s (%.1f tokens/s)", tokens, seconds, tokens / seconds)
+
+
+def _show(job: Job, done: Completion, with_heading: bool, has_text: bool) -> None:
+    if with_heading:
+        prompt = job.prompt[-1]["content"] if job.is_chat else job.prompt
+        print(f"> {json.dumps(prompt, ensure_ascii=False)}")
+    answer = done.text if has_text else " ".join(map(str, done.token_ids))
+    print(answer, end="\n\n" if with_heading else "\n", flush=True)

@@ -1,0 +1,62 @@
+"""Reads `generate --input`: a prompt on each line, as plain text or as JSON Lines."""
+
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neuron_mixtral.errors import RequestError
+from neuron_mixtral.request import SamplingParams, with_keywords
+from neuron_mixtral.text.lines import numbered_lines
+
+
+class Job(NamedTuple):
+    origin: str  # for messages
+    prompt: Any  # a text, a list of ids, or a list of messages
+    is_chat: bool
+    params: SamplingParams
+
+
+def prompt_job(origin: str, prompt: Any, chat: bool, params: SamplingParams) -> Job:
+    return Job(origin, [{"role": "user", "content": prompt}] if chat else prompt, chat, params)
+
+
+def read_jobs(path: Path, chat: bool, params: SamplingParams) -> list[Job]:
+    name = "standard input" if str(path) == "-" else str(path)
+    try:
+        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    except OSError as fault:
+        raise RequestError(f"cannot read {name}: {fault.strerror}") from None
+    lines = numbered_lines(data, name)
+    if not lines:
+        raise RequestError(f"{name} has no prompts")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    with suppress(ValueError, RecursionError):
+        is_json = is_json or (
+            path.suffix.lower() != ".txt" and isinstance(json.loads(lines[0][1]), dict)
+        )
+    read = _json_job if is_json else prompt_job
+    return [read(f"{name}, line {number}", line, chat, params) for number, line in lines]
+
+
+def _json_job(origin: str, line: str, chat: bool, params: SamplingParams) -> Job:
+    """A line is a string, or an object with `prompt` or `messages` and any sampling settings."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as fault:
+        raise RequestError(
+            f"{origin} is not one JSON value: {getattr(fault, 'msg', fault)}"
+        ) from None
+    if isinstance(record, str):
+        record = {"prompt": record}
+    if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
+        raise RequestError(f'{origin} must be an object with either "prompt" or "messages"')
+    settings = {k: v for k, v in record.items() if k not in ("prompt", "messages")}
+    try:
+        params = with_keywords(params, settings)
+    except RequestError as fault:
+        raise RequestError(f"{origin}: {fault}") from None
+    if "messages" in record:
+        return Job(origin, record["messages"], True, params)
+    return prompt_job(origin, record["prompt"], chat, params)

@@ -1,0 +1,45 @@
+"""The entry point, and the one place where errors become messages."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from neuron_mixtral import __version__, progress  # noqa: F401 (progress shows our log lines)
+from neuron_mixtral.cli import cache, compile, generate, plan
+from neuron_mixtral.errors import NeuronMixtralError
+
+app = typer.Typer(
+    help="Mixtral on AWS Inferentia and Trainium.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(generate.generate)
+app.command()(compile.compile)
+app.command()(plan.plan)
+app.add_typer(cache.app, name="cache")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"neuron-mixtral {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="neuron-mixtral")
+    except NeuronMixtralError as fault:
+        print(f"error: {fault}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,95 @@
+"""`neuron-mixtral plan`."""
+
+import json
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from neuron_mixtral import hardware
+from neuron_mixtral.cli.options import InstanceName, Json, ShapeFlags, Source, Target, flag_groups
+from neuron_mixtral.cli.tables import print_table
+from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.hardware import GIB
+
+if TYPE_CHECKING:
+    from neuron_mixtral.planning import Plan
+
+_SIZES = ("weights", "padding", "cache", "headroom")
+
+
+@flag_groups(flags=ShapeFlags)
+def plan(
+    source: Source,
+    flags: ShapeFlags,
+    instance: InstanceName = None,
+    target: Target = None,
+    as_json: Json = False,
+) -> None:
+    """Show what fits where, and the speed ceiling, from the config alone.
+
+    With --instance or --target, fail if the model does not fit.
+    """
+    options, chosen = flags.options(), hardware.find_instance(instance, target)
+    from neuron_mixtral import planning
+    from neuron_mixtral.checkpoint.source import open_checkpoint
+    from neuron_mixtral.compile import artifact
+
+    if artifact.is_artifact(source):
+        compiled = artifact.read(source, verify_files=False)
+        compiled.require_options(options)
+        config, settings = compiled.config, compiled.settings
+        options = replace(options, tp_degree=settings.tp_degree)
+    else:
+        config, settings = options.resolve(open_checkpoint(source, flags.revision).config)
+    everywhere = [*hardware.INSTANCES.values(), hardware.whole_chip_family(hardware.CHIPS["trn3"])]
+    plans = [
+        each
+        for each in planning.plans(config, settings, [chosen] if chosen else everywhere)
+        if options.tp_degree in (None, each.settings.tp_degree)
+    ]
+    if not plans and not chosen:
+        raise SettingsError(f"no instance offers tp_degree {options.tp_degree}")
+
+    report: dict[str, Any] = {"modelled": True, "plans": [_record(each) for each in plans]}
+    try:
+        if not as_json and plans:
+            _print_plans(plans, planning.RESERVED_BYTES)
+        if chosen:
+            settings = planning.fit_to(chosen, config, settings, options.tp_degree)
+            report["settings"] = asdict(settings)
+            if not as_json:
+                print(f"\n`compile` would use: {settings}")
+    finally:
+        if as_json:
+            print(json.dumps(report))
+
+
+def _record(plan: "Plan") -> dict[str, Any]:
+    return {
+        "instance": plan.instance.name,
+        "tp_degree": plan.settings.tp_degree,
+        **{f"{name}_bytes": getattr(plan, name) for name in _SIZES},
+        "fits": plan.fits,
+        "ceiling_tokens_per_second": plan.ceiling,
+    }
+
+
+def _print_plans(plans: list["Plan"], reserved: int) -> None:
+    rows = [
+        [
+            each.instance.name,
+            each.settings.tp_degree,
+            *(f"{getattr(each, name) / GIB:.2f}" for name in _SIZES),
+            "yes" if each.fits else "no",
+            f"{each.ceiling:.0f}" if each.fits else "-",
+        ]
+        for each in plans
+    ]
+    settings = plans[0].settings
+    print_table(
+        f"Modelled, not measured: GiB a core for {settings.slots} slots of {settings.positions} "
+        f"tokens in {settings.quantize or settings.dtype}.\nWeights include their padding. "
+        f"Headroom is what is left after {reserved / GIB:.1f} GiB in reserve.\nThe ceiling is "
+        "tokens/s at batch 1 if memory bandwidth were the only limit.\n",
+        ["instance", "tp degree", *_SIZES, "fits", "ceiling"],
+        rows,
+    )

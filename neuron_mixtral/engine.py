@@ -1,0 +1,129 @@
+"""The step loop: schedule, run, commit.
+
+On a device the loop keeps one step in flight. Between two steps the host only appends tokens and
+packs rows; scheduling, detokenising and delivery happen while the device is busy. A stop string
+is therefore seen one step late, and the extra token is thrown away.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from neuron_mixtral.batching.scheduler import Scheduler
+from neuron_mixtral.batching.sequence import Sequence
+from neuron_mixtral.errors import BackendError, NeuronMixtralError
+from neuron_mixtral.host_sampling import HostSampler
+from neuron_mixtral.request import FinishReason, Piece
+from neuron_mixtral.step import Runner, Sampled
+from neuron_mixtral.text.stream import Detokenizer, StopFilter
+
+Event = Piece | NeuronMixtralError  # a request ends with an error, or a piece with a finish reason
+
+
+class Request:
+    """A sequence, and the state that turns its tokens into pieces."""
+
+    def __init__(self, sequence: Sequence, detokenizer: Detokenizer | None) -> None:
+        self.sequence, self.detokenizer = sequence, detokenizer
+        self.prompt = sequence.tokens[:]
+        self.sampler = HostSampler(sequence)
+        self.stops = StopFilter(sequence.params.stop)
+
+
+@dataclass
+class Counters:
+    steps: int = 0
+    tokens: int = 0  # real tokens computed
+    padded_tokens: int = 0  # places in a bucket that held none
+
+
+class _Token(NamedTuple):
+    request: Request
+    id: int
+    logprob: float
+    top_logprobs: dict[int, float] | None
+    finish_reason: FinishReason | None
+
+
+class Engine:
+    """Not thread-safe: `Worker` owns one."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self.runner, self.scheduler = runner, scheduler
+        self.counters = Counters()
+        self._requests: dict[Sequence, Request] = {}
+        self._in_flight: tuple[list[Sequence], Callable[[], list[Sampled | np.ndarray]]] | None
+        self._in_flight = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests) or self._in_flight is not None
+
+    def add(self, request: Request) -> None:
+        self._requests[request.sequence] = request
+        self.scheduler.add(request.sequence)
+
+    def cancel(self, request: Request) -> None:
+        """Free the request's slot. It gets no more events. Does nothing if it has ended."""
+        if self._requests.pop(request.sequence, None):
+            self.scheduler.finish(request.sequence)
+
+    def step(self) -> list[tuple[Request, Event]]:
+        plan = self.scheduler.schedule()
+        tokens = self._collect()
+        sequences, step = self.scheduler.dispatch(plan)
+        if step is not None:
+            self._in_flight = sequences, self.runner.launch(step)
+            real = sum(len(row.tokens) for row in step.rows)
+            self.counters.steps += 1
+            self.counters.tokens += real
+            if step.bucket:
+                self.counters.padded_tokens += step.bucket.batch * step.bucket.width - real
+        if not self.runner.overlaps:
+            tokens = self._collect()
+        return [(token.request, self._event(token)) for token in tokens]
+
+    def _collect(self) -> list[_Token]:
+        """Wait for the step in flight, and append its tokens."""
+        if self._in_flight is None:
+            return []
+        (sequences, wait), self._in_flight = self._in_flight, None
+        tokens = []
+        for sequence, result in zip(sequences, wait(), strict=True):
+            if sequence.finished or not sequence.awaiting_token:
+                continue
+            request = self._requests[sequence]
+            picked = (
+                (*result, None) if isinstance(result, Sampled) else request.sampler.pick(result)
+            )
+            finish_reason = sequence.append(picked[0])
+            is_finite = math.isfinite(picked[1])
+            if finish_reason or not is_finite:
+                self.scheduler.finish(sequence, keep_prefix=is_finite)
+            tokens.append(_Token(request, *picked, finish_reason))
+        return tokens
+
+    def _event(self, token: _Token) -> Event:
+        request, finish_reason, text = token.request, token.finish_reason, ""
+        if not math.isfinite(token.logprob):
+            self.cancel(request)
+            return BackendError(
+                "the model's logits are not finite: its weights are damaged, or float16 overflowed"
+            )
+        if request.detokenizer:
+            if finish_reason in (None, "length"):  # a token that ends the text is not part of it
+                text = request.detokenizer.add(token.id)
+            if finish_reason:
+                text += request.detokenizer.flush()
+            params, produced = request.sequence.params, request.sequence.num_generated
+            if params.stop and (produced >= params.min_new_tokens or finish_reason):
+                text = request.stops.add(text, final=finish_reason is not None)
+                finish_reason = "stop" if request.stops.matched else finish_reason
+        if finish_reason:
+            self.cancel(request)
+        params = request.sequence.params
+        logprob = token.logprob if params.logprobs or params.top_logprobs else None
+        return Piece(text, token.id, logprob, token.top_logprobs, finish_reason)

@@ -1,0 +1,87 @@
+"""Sampling from logits on the host: for eager backends, and for settings that the graph lacks.
+
+With the same draw it picks the token that `model.sampling` picks, up to rounding.
+"""
+
+from collections import Counter
+
+import numpy as np
+
+from neuron_mixtral.batching.sequence import Sequence
+from neuron_mixtral.step import Draw
+
+
+class HostSampler:
+    """Holds one sequence's token counts, so that a step's work does not grow with its length."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence, self._params = sequence, sequence.params
+        self._counted = 0
+        self._seen: np.ndarray | None = None  # [V] whether a token is in the prompt or the answer
+        self._offsets: np.ndarray | None = None  # [V] bias, less presence and frequency penalties
+        self._counts: Counter[int] = Counter()
+
+    def pick(self, logits: np.ndarray) -> tuple[int, float, dict[int, float] | None]:
+        """The token, its log-probability, and the likeliest tokens if they were asked for.
+
+        Log-probabilities are the model's own, before any penalty, filter or temperature.
+        """
+        peak = logits.max()
+        if not np.isfinite(peak):
+            return 0, float("nan"), None
+        token = draw_token(self._adjusted(logits), self._sequence.draw())
+        if not (self._params.logprobs or self._params.top_logprobs):
+            return token, 0.0, None
+        logprobs = logits - peak - np.log(np.exp(logits - peak).sum())
+        count = min(self._params.top_logprobs, len(logits))
+        best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
+        top = {id_: float(logprobs[id_]) for id_ in sorted(best, key=lambda i: (-logprobs[i], i))}
+        return token, float(logprobs[token]), top or None
+
+    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+        sequence, params = self._sequence, self._params
+        if not sequence.wants_logits:
+            return logits
+        seen, offsets = self._history(len(logits))
+        penalty = params.repetition_penalty
+        if penalty != 1:
+            logits = np.where(
+                seen, np.where(logits > 0, logits / penalty, logits * penalty), logits
+            )
+        logits = logits + offsets
+        if sequence.must_continue:
+            logits[list(sequence.endings)] = -np.inf
+        return logits
+
+    def _history(self, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+        sequence, params = self._sequence, self._params
+        if self._seen is None or self._offsets is None:
+            self._seen, self._offsets = np.zeros(vocab_size, bool), np.zeros(vocab_size, np.float32)
+            self._seen[sequence.tokens[: sequence.num_prompt]] = True
+            for token, bias in (params.logit_bias or {}).items():
+                self._offsets[token] = bias
+            self._counted = sequence.num_prompt
+        for token in sequence.tokens[self._counted :]:
+            self._seen[token] = True
+            self._counts[token] += 1
+            is_first = self._counts[token] == 1
+            self._offsets[token] -= params.frequency_penalty + params.presence_penalty * is_first
+        self._counted = len(sequence.tokens)
+        return self._seen, self._offsets
+
+
+def draw_token(logits: np.ndarray, draw: Draw) -> int:
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    x = logits - logits.max()
+    mass = np.exp(x / np.float32(max(draw.temperature, 1e-6)))
+    if 0 < draw.top_k < len(x):
+        mass[x < np.partition(x, -draw.top_k)[-draw.top_k]] = 0
+    if draw.top_p < 1:
+        ranked = np.sort(mass[mass > 0])[::-1]
+        running = np.cumsum(ranked, dtype=np.float64)
+        mass[mass < ranked[np.searchsorted(running, draw.top_p * running[-1])]] = 0
+    if draw.min_p:
+        mass[mass < draw.min_p] = 0
+    running = np.cumsum(mass, dtype=np.float64)
+    return int(np.searchsorted(running, draw.uniform * running[-1], side="right"))

@@ -1,0 +1,103 @@
+"""The engine on a thread of its own, shared by any number of callers."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from queue import SimpleQueue
+
+from neuron_mixtral.engine import Engine, Event, Request
+from neuron_mixtral.errors import BackendError, NeuronMixtralError
+from neuron_mixtral.request import Piece
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[Request, Event], None]  # called on the engine's thread, so it must not block
+
+
+class Worker:
+    """Every submitted request ends exactly once, unless its caller cancels it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.failure: NeuronMixtralError | None = None  # once set, no more work is taken
+        self._step_began: float | None = None
+        self._lock = threading.RLock()  # a stream's finaliser can run while its thread holds it
+        self._listeners: dict[Request, Listener] = {}
+        # Lists, so that requests submitted together reach the scheduler together.
+        self._inbox: SimpleQueue[tuple[Callable[[Request], None], Sequence[Request]]]
+        self._inbox = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._listeners)
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the current step has taken so far."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> None:
+        with self._lock:
+            if self.failure:
+                raise BackendError(str(self.failure)) from self.failure
+            self._listeners.update(dict.fromkeys(requests, listener))
+            self._inbox.put((self.engine.add, requests))
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            if live := [request for request in requests if self._listeners.pop(request, None)]:
+                self._inbox.put((self.engine.cancel, live))
+
+    def abort(self, failure: NeuronMixtralError) -> None:
+        """End every request with an error, from any thread, even while a step hangs."""
+        with self._lock:
+            self.failure = self.failure or failure
+            listeners, self._listeners = self._listeners, {}
+            self._inbox.put((self.engine.cancel, []))  # wakes the thread
+            for request, listener in listeners.items():
+                listener(request, failure)
+
+    def close(self, timeout: float = 60) -> None:
+        """Stop, and release the model once the current step has ended."""
+        had_failed = self.failure is not None  # then the step may never end
+        self.abort(BackendError("the model has been closed"))
+        if threading.current_thread() is not self._thread:
+            self._thread.join(min(timeout, 2) if had_failed else timeout)
+
+    def _run(self) -> None:
+        engine = self.engine
+        try:
+            while True:
+                while not self.failure and not (engine.busy and self._inbox.empty()):
+                    action, requests = self._inbox.get()
+                    for request in requests:
+                        action(request)
+                if self.failure:
+                    return
+                self._step_began = time.monotonic()
+                events = engine.step()
+                self._step_began = None
+                self._deliver(events)
+        except Exception as fault:
+            # The cache is in an unknown state, so no later answer could be trusted.
+            if not isinstance(fault, NeuronMixtralError):
+                log.exception("The engine failed")
+            failure = BackendError(
+                f"the engine failed, and the model must be loaded again: {fault}"
+            )
+            failure.__cause__ = fault
+            self.abort(failure)
+        finally:
+            engine.runner.close()
+
+    def _deliver(self, events: list[tuple[Request, Event]]) -> None:
+        with self._lock:
+            for request, event in events:
+                if listener := self._listeners.get(request):
+                    if not isinstance(event, Piece) or event.finish_reason:
+                        self._listeners.pop(request, None)
+                    listener(request, event)
