@@ -1,0 +1,139 @@
+"""Random models saved by transformers, which is also the reference for their answers."""
+
+import json
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import mistral_common
+import pytest
+import torch
+
+from neuron_mixtral import NeuronMixtral
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTENCEPIECE = Path(mistral_common.__file__).parent / "data" / "tokenizer.model.v1"
+
+# Like Mixtral's first template, this has no system role and insists on alternating turns.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{{ ' [INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content + eos_token }}"
+    "{% endfor %}"
+)
+SMALL = {
+    "vocab_size": 211,  # prime, so that no number of ranks divides it
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+REAL_8X7B = {
+    "model_type": "mixtral",
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 32768,
+    "sliding_window": None,
+}
+REAL_8X22B = REAL_8X7B | {
+    "vocab_size": 32768,
+    "hidden_size": 6144,
+    "intermediate_size": 16384,
+    "num_hidden_layers": 56,
+    "num_attention_heads": 48,
+}
+
+
+@dataclass
+class Saved:
+    path: Path | str
+    reference: torch.nn.Module
+
+    def load(self, **options):
+        small = {"backend": "torch", "batch_size": 3, "max_length": 96, "chunk_size": 16}
+        return NeuronMixtral.from_pretrained(self.path, **{**small, "dtype": "float32", **options})
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        return self.reference(torch.tensor([list(tokens)]), use_cache=False).logits[0].float()
+
+    def greedy(self, prompt, count):
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(self.logits(tokens)[-1].argmax()))
+        return tokens[len(prompt) :]
+
+    def assert_matches(self, done, tolerance=1e-3):
+        """A greedy completion has transformers' tokens and log-probabilities."""
+        prompt, tokens = done.prompt_token_ids, done.token_ids
+        expected = self.logits(prompt + tokens[:-1])[len(prompt) - 1 :].log_softmax(-1)
+        assert tokens == expected.argmax(-1).tolist()
+        assert done.logprobs == pytest.approx(expected.amax(-1).tolist(), abs=tolerance)
+        for row, top in zip(expected, done.top_logprobs or (), strict=False):
+            assert list(top.values()) == pytest.approx(row[list(top)].tolist(), abs=tolerance)
+
+
+def random_model(folder, family="mixtral", seed=0, **overrides):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(family, **{**SMALL, **overrides})
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():  # far from the usual small start, so that every part changes the answer
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model.save_pretrained(folder)
+    return Saved(folder, model)
+
+
+def trained_model(name):
+    from transformers import AutoModelForCausalLM
+
+    return Saved(name, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval())
+
+
+def add_mixtral_tokenizer(folder):
+    shutil.copy(SENTENCEPIECE, folder / "tokenizer.model")
+    config = {
+        "tokenizer_class": "LlamaTokenizer",
+        "add_bos_token": True,
+        "legacy": False,
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def config_only(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def edited_copy(saved, folder, drop=(), **changes):
+    """The checkpoint with another config.json."""
+    shutil.copytree(saved.path, folder)
+    config = json.loads((folder / "config.json").read_text())
+    config_only(folder, {k: v for k, v in config.items() if k not in drop} | changes)
+    return Saved(folder, saved.reference)
+
+
+def prompts(*lengths, vocab_size=SMALL["vocab_size"], seed=0):
+    generator = random.Random(seed)
+    return [[generator.randrange(3, vocab_size) for _ in range(length)] for length in lengths]

@@ -1,0 +1,42 @@
+"""Each static expert method against transformers' Mixtral block."""
+
+import pytest
+import torch
+
+from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.model.decoder import Layer
+from neuron_mixtral.model.experts import Method, fastest_method, methods, mix_experts, route
+from neuron_mixtral.model.matrix import Matrix
+from neuron_mixtral.model.ops import LocalPrimitives
+
+TOKENS = 150
+
+
+@pytest.mark.parametrize(
+    "method", [*methods(TOKENS, 8, 2), Method("blocks", (2 * TOKENS + 8 * 3) // 4, 4)], ids=str
+)
+@pytest.mark.parametrize("spread", [1.0, 1e-4], ids=["varied", "same-experts"])
+@torch.no_grad()
+def test_no_method_drops_a_token(mixtral, method, spread):
+    torch.manual_seed(0)
+    x = torch.randn(64) * (spread < 1) + torch.randn(TOKENS, 64) * spread
+    theirs = mixtral.reference.model.layers[0]
+    expected = (getattr(theirs, "mlp", None) or theirs.block_sparse_moe)(x[None])[0]
+
+    read = open_checkpoint(mixtral.path).tensors().read
+    stacks = [Matrix(read(f"layers.0.{role}")) for role in ("gate", "up", "down")]
+    routing = route(x @ read("layers.0.router").T, 2)
+    assert len(routing.ids.unique()) == (8 if spread == 1 else 2)
+    mixed = mix_experts(x, routing, Layer(*[None] * 6, *stacks), method, LocalPrimitives())
+    torch.testing.assert_close(mixed, expected.reshape(mixed.shape), atol=1e-4, rtol=1e-4)
+
+
+def test_routing_is_in_range_under_ties_and_nan():
+    routing = route(torch.tensor([[1.0, 2, 2, 2], [torch.nan] * 4]), 2)
+    assert routing.ids.tolist() == [[1, 2], [3, 3]]
+    assert routing.weights[0].tolist() == [0.5, 0.5]
+
+
+def test_the_method_follows_the_token_count():
+    kinds = {tokens: fastest_method(tokens, 8, 2, 2).kind for tokens in (1, 3, 4, 256, 512, 2048)}
+    assert kinds == {1: "chosen", 3: "chosen", 4: "all", 256: "all", 512: "blocks", 2048: "blocks"}

@@ -1,0 +1,121 @@
+"""Both samplers against transformers' logits processors."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import generation
+
+from neuron_mixtral.host_sampling import draw_token
+from neuron_mixtral.model.sampling import Draws, sample
+from neuron_mixtral.step import Draw
+from tests import models
+
+DRAWS = [
+    Draw(1.0),
+    Draw(0.4),
+    Draw(1.0, top_k=1),
+    Draw(2.0, top_k=300),  # above any fixed candidate count
+    Draw(1.0, top_k=10**6),
+    Draw(1.5, top_p=0.95),
+    Draw(1.0, top_p=1e-9),
+    Draw(1.0, min_p=0.1),
+    Draw(1e5, top_k=5),
+    Draw(1e-9),
+    Draw(0.8, top_k=40, top_p=0.8, min_p=0.02),
+]
+
+
+def exact_distribution(logits, draw):
+    steps = [generation.TemperatureLogitsWarper(draw.temperature)]
+    steps += [generation.TopKLogitsWarper(draw.top_k)] if draw.top_k else []
+    steps += [generation.TopPLogitsWarper(draw.top_p)] if draw.top_p < 1 else []
+    steps += [generation.MinPLogitsWarper(draw.min_p)] if draw.min_p else []
+    return generation.LogitsProcessorList(steps)(None, logits.double()[None])[0].softmax(-1)
+
+
+def graph_tokens(logits, draws):
+    columns = torch.tensor(draws, dtype=torch.float32)[:, :, None, None].unbind(1)
+    return sample(logits.expand(len(draws), -1), Draws(*columns))[0]
+
+
+def host_tokens(logits, draws):
+    return torch.tensor([draw_token(logits.numpy(), draw) for draw in draws])
+
+
+@pytest.mark.parametrize("sampler", [graph_tokens, host_tokens])
+@pytest.mark.parametrize("draw", DRAWS, ids=str)
+def test_evenly_spaced_draws_give_the_exact_distribution(sampler, draw):
+    logits = torch.randn(515, generator=torch.Generator().manual_seed(1)) * 2
+    uniforms = [0.0, *((np.arange(2000) + 0.5) / 2000), 1 - 2**-24]
+    tokens = sampler(logits, [draw._replace(uniform=float(u)) for u in uniforms])
+    expected = exact_distribution(logits, draw)
+    assert (expected[tokens] > 0).all()
+    assert (torch.bincount(tokens[1:-1], minlength=515) - expected * 2000).abs().max() <= 1.01
+
+
+@pytest.mark.parametrize("sampler", [graph_tokens, host_tokens])
+def test_greedy_takes_the_first_of_tied_tokens(sampler):
+    assert sampler(torch.tensor([0.0, 3.0, 1.0, 3.0]), [Draw()]).tolist() == [1]
+
+
+@pytest.mark.parametrize("backend", ["torch", "sim"])
+def test_frequencies_over_seeds_follow_the_exact_distribution(mixtral, backend):
+    from scipy.stats import chisquare
+
+    from neuron_mixtral import SamplingParams
+
+    settings, count = {"temperature": 0.8, "top_k": 12, "top_p": 0.9}, 900
+    params = [SamplingParams(max_new_tokens=1, seed=seed, **settings) for seed in range(count)]
+    with mixtral.load(backend=backend) as model:
+        tokens = [done.token_ids[0] for done in model.generate([[7]] * count, params=params)]
+    expected = exact_distribution(mixtral.logits([7])[-1], Draw(**settings)).numpy()
+    counts = np.bincount(tokens, minlength=len(expected))
+    assert counts[expected == 0].sum() == 0
+    assert chisquare(counts[expected > 0], expected[expected > 0] * count).pvalue > 0.001
+
+
+@pytest.mark.parametrize("backend", ["torch", "sim"])
+def test_repetition_penalty_bias_and_minimum_match_transformers(mixtral, backend):
+    [prompt] = models.prompts(20)
+    stop = mixtral.greedy(prompt, 1)[0]
+    bias = {stop: 6.0, 17: 1.5}
+    expected = mixtral.reference.generate(
+        torch.tensor([prompt]),
+        max_new_tokens=30,
+        min_new_tokens=12,
+        repetition_penalty=1.4,
+        eos_token_id=stop,
+        logits_processor=[lambda _, x: x + torch.tensor([bias.get(i, 0.0) for i in range(211)])],
+    )
+    with mixtral.load(backend=backend) as model:
+        done = model.generate(
+            prompt,
+            max_new_tokens=30,
+            min_new_tokens=12,
+            repetition_penalty=1.4,
+            stop_token_ids=[stop],
+            logit_bias=bias,
+        )
+    assert done.token_ids == expected[0, 20:].tolist()
+    assert len(done.token_ids) > 12
+    assert done.finish_reason == "stop"
+
+
+def test_presence_and_frequency_penalties_follow_openais_formula(mixtral):
+    tokens, counts = [5, 6], torch.zeros(211)
+    for _ in range(40):
+        tokens.append(
+            int((mixtral.logits(tokens)[-1] + 0.3 * counts - 0.7 * (counts > 0)).argmax())
+        )
+        counts[tokens[-1]] += 1
+    with mixtral.load() as model:
+        done = model.generate(
+            [5, 6], max_new_tokens=40, frequency_penalty=-0.3, presence_penalty=0.7
+        )
+    assert done.token_ids == tokens[2:] != mixtral.greedy([5, 6], 40)
+
+
+def test_without_a_seed_samples_differ(mixtral):
+    with mixtral.load() as model:
+        first, second = model.generate([[5], [5]], max_new_tokens=30, do_sample=True)
+    assert first.token_ids != second.token_ids
