@@ -113,7 +113,7 @@ def _rope(raw: Raw) -> tuple[float, RopeScaling | None]:
     def positive(key: str) -> float:
         return _field(rope, key, None, validation.number, 1e-6)
 
-    kind = rope.get("rope_type") or rope.get("type") or "default"
+    kind = nested.get("rope_type") or nested.get("type") or "default"
     if kind == "default":
         scaling = None
     elif kind == "linear":
