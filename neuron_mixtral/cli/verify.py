@@ -1,0 +1,54 @@
+"""`neuron-mixtral verify`."""
+
+import json
+import logging
+import os
+from dataclasses import fields
+from typing import Annotated
+
+import typer
+
+from neuron_mixtral.cli.options import Json, LoadFlags, flag_groups
+from neuron_mixtral.errors import SettingsError
+
+_WITHOUT_SOURCE = ("backend", "device", "tp_degree", "cache_dir")
+
+
+@flag_groups(flags=LoadFlags)
+def verify(
+    flags: LoadFlags,
+    source: Annotated[
+        str | None, typer.Argument(help="A model to compare with transformers, as the last rung.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check a backend against the CPU, small graphs first, and name the first step that fails."""
+    for field in fields(flags) if source is None else ():
+        if field.name not in _WITHOUT_SOURCE and getattr(flags, field.name) != field.default:
+            raise SettingsError(f"--{field.name.replace('_', '-')} applies only with a SOURCE")
+    options = flags.keywords()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from neuron_mixtral import progress
+    from neuron_mixtral.verify.ladder import Ladder
+
+    ladder = Ladder(source, options)
+    versions, outcomes = ladder.versions(), []
+    if not as_json:
+        print(*(f"{name}: {value}" for name, value in versions.items()), "", sep="\n", flush=True)
+    # Only real compiles are slow enough to need their progress shown.
+    with progress.at_level(logging.INFO if ladder.backend == "neuron" else logging.WARNING):
+        for outcome in ladder.climb():
+            outcomes.append(outcome)
+            if not as_json:
+                print(f"{outcome.status:8}{outcome.rung}: {outcome.detail}", flush=True)
+
+    failed = next((outcome.rung for outcome in outcomes if outcome.status == "FAILED"), None)
+    if as_json:
+        rungs = [outcome._asdict() for outcome in outcomes]
+        print(json.dumps({"versions": versions, "rungs": rungs, "first_failure": failed}))
+    elif failed:
+        print(f"\nFirst failure: {failed}. Paste all of the above into a bug report.")
+    else:
+        print(f"\nThe {ladder.backend} backend agrees with the CPU.")
+    if failed:
+        raise typer.Exit(1)

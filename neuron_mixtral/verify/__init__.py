@@ -1,0 +1,1 @@
+"""Checks a backend against the CPU, from single operations up to a whole checkpoint."""

@@ -1,0 +1,108 @@
+"""The rungs in order. Each adds one thing to those below it, so the first to fail names a cause."""
+
+import importlib.metadata
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from neuron_mixtral.backends import choice, libnrt, neuron
+from neuron_mixtral.compile.cache import Cache
+from neuron_mixtral.compile.neuronx_cc import Compiler
+from neuron_mixtral.errors import NeuronMixtralError
+from neuron_mixtral.verify import model_checks
+from neuron_mixtral.verify.graph_checks import check_probes
+from neuron_mixtral.verify.outcome import Outcome
+from neuron_mixtral.verify.probes import Probe
+from neuron_mixtral.verify.second_opinion import RUNG, second_opinion
+from neuron_mixtral.version import __version__
+
+Check = Callable[[], str]  # returns what it found, or raises
+_PACKAGES = ("torch", "torch-xla", "torch-neuronx", "jaxlib", "numba", "transformers")
+
+
+class Ladder:
+    def __init__(self, source: str | None, options: dict[str, Any]) -> None:
+        """`options` are those of `NeuronMixtral.from_pretrained`."""
+        backend = options["backend"]
+        if backend == "neuron" or (backend == "auto" and libnrt.device_files()):
+            self._opinion = second_opinion()
+        else:
+            self._opinion = Outcome(RUNG, "skipped", "it needs the neuron backend")
+        self.backend = choice.choose_backend(backend)
+        self._source, self._options = source, {**options, "backend": self.backend}
+
+    def versions(self) -> dict[str, str]:
+        found = {"neuron-mixtral": __version__, "backend": self.backend}
+        found |= {"platform": platform.platform(), "python": platform.python_version()}
+        for package in _PACKAGES:
+            with suppress(importlib.metadata.PackageNotFoundError):
+                found[package] = importlib.metadata.version(package)
+        if self.backend == "neuron":
+            host = neuron.this_host()
+            found |= {"runtime": libnrt.runtime().version, "driver": libnrt.driver_version()}
+            found["chip"] = f"{host.chip.target}, {host.cores} cores"
+            try:
+                compiler = Compiler.find(host.chip)
+                found["neuronx-cc"] = " ".join([compiler.version, *compiler.flags])
+            except NeuronMixtralError:
+                found["neuronx-cc"] = "not usable"
+        return found
+
+    def climb(self) -> Iterator[Outcome]:
+        """Stops at the first failure, but always ends with the second opinion."""
+        with tempfile.TemporaryDirectory() as folder:
+            for rung, check in self._rungs(Path(folder)).items():
+                if isinstance(check, str):
+                    yield Outcome(rung, "skipped", check)
+                    continue
+                try:
+                    yield Outcome(rung, "passed", check())
+                except NeuronMixtralError as fault:
+                    yield Outcome(rung, "FAILED", str(fault))
+                    break
+        yield self._opinion
+
+    def _rungs(self, folder: Path) -> dict[str, Check | str]:
+        """Each rung's check, or the reason to skip it."""
+        backend, given = self.backend, self._options
+        cores = neuron.this_host().cores if backend == "neuron" else 2 if backend == "sim" else 1
+        ranks = given["tp_degree"] or min(2, cores)
+
+        def graphs(*names: str, ranks: int = 1) -> Check | str:
+            if backend == "torch":
+                return "the torch backend runs no graphs"
+            probes = [Probe(name, ranks) for name in names]
+            return partial(check_probes, probes, backend, Cache(given["cache_dir"]))
+
+        def tiny(*arguments: Any, **options: Any) -> Check:
+            shared = {name: given[name] for name in ("backend", "device", "cache_dir")}
+            small = {"batch_size": 3, "max_length": 64, "chunk_size": 16, "dtype": "float32"}
+            options = {**shared, **small, "tp_degree": ranks, **options}
+            return partial(model_checks.check_tiny, folder, *arguments, **options)
+
+        one_row = {"batch_size": 1, "tp_degree": 1}
+        ragged = 2, 8, (1, 7, 8, 9, 40), 10  # layers, window, prompt lengths, new tokens
+        rungs: dict[str, Check | str] = {
+            "arithmetic": graphs("arithmetic"),
+            "aliasing across two graphs": graphs("double", "shift"),
+            "scatter": graphs("scatter"),
+            "gather": graphs("gather"),
+            "dynamic-slice": graphs("dynamic-slice"),
+            "all-reduce, all-gather": graphs("collectives", ranks=ranks)
+            if ranks > 1
+            else "there is one rank",
+            "one layer": tiny(1, None, [12], 2, **one_row),
+            "experts in blocks": tiny(
+                1, None, [600], 2, max_length=1024, chunk_size=512, **one_row
+            ),
+            "tiny model, continuous": tiny(*ragged),
+            "tiny model, static": tiny(*ragged, batching="static"),
+            "tiny model, bfloat16 and int8": tiny(*ragged, dtype="bfloat16", quantize="int8"),
+        }
+        if self._source is not None:
+            rungs["checkpoint"] = partial(model_checks.check_checkpoint, self._source, given)
+        return rungs

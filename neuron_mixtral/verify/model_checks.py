@@ -1,0 +1,162 @@
+"""Whole models through `NeuronMixtral`, against transformers."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neuron_mixtral.api import NeuronMixtral
+from neuron_mixtral.backends.memory import available_host_bytes
+from neuron_mixtral.compile import artifact
+from neuron_mixtral.errors import CheckpointError, SettingsError
+from neuron_mixtral.hardware import GIB
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.request import Completion, SamplingParams
+from neuron_mixtral.settings import Settings
+from neuron_mixtral.verify.outcome import Mismatch, require_close
+
+TOP = 5
+VOCAB_SIZE = 509
+# In float32, the largest error of any log-probability. In fewer bits a near-tie in a router now
+# and then picks another expert, on either side, so there it is the median error.
+TOLERANCES = {"float32": 5e-3, "bfloat16": 0.15, "float16": 0.15, "int8": 0.25}
+TEXTS = (
+    "The three primary colours of light are",
+    "In 1969, after a voyage of four days, the first people to walk on the Moon",
+    "def fibonacci(n):",
+)
+
+
+def save_tiny_mixtral(folder: Path, layers: int, window: int | None) -> torch.nn.Module:
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(
+        vocab_size=VOCAB_SIZE,
+        hidden_size=128,
+        intermediate_size=128,
+        num_hidden_layers=layers,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        sliding_window=window,
+    )
+    model, generator = MixtralForCausalLM(config).eval(), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.1, generator=generator)
+    model.save_pretrained(folder)
+    return model
+
+
+def check_tiny(
+    folder: Path,
+    layers: int,
+    window: int | None,
+    lengths: Sequence[int],
+    new_tokens: int,
+    **options: Any,
+) -> str:
+    reference, generator = save_tiny_mixtral(folder, layers, window), random.Random(0)
+    prompts = [generator.choices(range(VOCAB_SIZE), k=length) for length in lengths]
+    with NeuronMixtral.from_pretrained(folder, **options) as model:
+        answers = _answers(model, prompts, new_tokens)
+        _check_sampler(model, prompts[0])
+    return _compare(reference, answers, options.get("quantize") or options["dtype"])
+
+
+def check_checkpoint(source: str, options: dict[str, Any]) -> str:
+    """`options` are those of `from_pretrained`. The two models are never in memory together."""
+    with NeuronMixtral.from_pretrained(source, **options) as model:
+        layout = model._layout
+        room, has_text = model.max_length // 2, model._prompts.tokenizer is not None
+        prompts = [
+            (model._prompts.encode(text) if has_text else list(text.encode()))[:room]
+            for text in TEXTS
+        ]
+        size = layout.config.vocab_size
+        answers = _answers(model, [[id_ % size for id_ in ids] for ids in prompts], 8)
+    revision = options["revision"]
+    if options["weights"]:
+        source = options["weights"]
+    elif artifact.is_artifact(source):
+        compiled = artifact.read(source, verify_files=False)
+        source, revision = compiled.source, compiled.revision
+    reference = _load_reference(source, revision, layout)
+    return _compare(reference, answers, layout.settings.quantize or layout.settings.dtype)
+
+
+def _load_reference(source: str, revision: str | None, layout: Layout) -> torch.nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    needed = Layout(layout.config, Settings(dtype="bfloat16")).weight_bytes
+    available = available_host_bytes()
+    is_wide = layout.settings.dtype == "float32" or 4 * needed < available
+    if needed * (1 + is_wide) > available:
+        raise SettingsError(
+            f"transformers needs {needed * (1 + is_wide) / GIB:.0f} GiB of host memory for the "
+            f"reference, and {available / GIB:.0f} GiB are available"
+        )
+    is_windowed = layout.config.family in ("mixtral", "mistral")
+    try:
+        return AutoModelForCausalLM.from_pretrained(
+            source,
+            revision=revision,
+            dtype=torch.float32 if is_wide else torch.bfloat16,
+            trust_remote_code=False,
+            **({"sliding_window": layout.config.sliding_window} if is_windowed else {}),
+        ).eval()
+    except Exception as fault:  # it raises many kinds
+        raise CheckpointError(
+            f"transformers cannot load {source} as the reference: {fault}"
+        ) from fault
+
+
+def _answers(model: NeuronMixtral, prompts: list[list[int]], new_tokens: int) -> list[Completion]:
+    """Answers of different lengths, every other one with its logits read back."""
+    params = [
+        SamplingParams(
+            max_new_tokens=new_tokens + index % 3 * (new_tokens // 2),
+            ignore_eos=True,
+            logprobs=True,
+            top_logprobs=0 if index % 2 else TOP,
+        )
+        for index in range(len(prompts))
+    ]
+    return model.generate(prompts, params=params)
+
+
+def _check_sampler(model: NeuronMixtral, prompt: list[int]) -> None:
+    """Asking for alternatives moves sampling from the graph to the host, with the same draws."""
+    settings: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "max_new_tokens": 1}
+    drawn = [
+        model.generate(
+            [prompt[:1]] * 20,
+            params=[SamplingParams(seed=seed, top_logprobs=top, **settings) for seed in range(20)],
+        )
+        for top in (0, 1)
+    ]
+    differing = sum(a.token_ids != b.token_ids for a, b in zip(*drawn, strict=True))
+    if differing > 2:  # a draw can fall on the border between two tokens
+        raise Mismatch(f"the graph's sampler and the host's differ in {differing} of 20 draws")
+
+
+@torch.no_grad()
+def _compare(reference: torch.nn.Module, answers: list[Completion], precision: str) -> str:
+    errors: list[Tensor] = []
+    for done in answers:
+        prompt = done.prompt_token_ids
+        logits = reference(torch.tensor([prompt + done.token_ids[:-1]])).logits
+        expected = logits[0, len(prompt) - 1 :].float().log_softmax(-1)
+        ours = torch.tensor(done.logprobs)
+        errors.append(ours - expected[range(len(ours)), done.token_ids])
+        errors.append(ours - expected.amax(-1))  # so the token was the likeliest, or all but
+        for row, top in zip(expected, done.top_logprobs or (), strict=False):
+            errors.append(torch.tensor(list(top.values())) - row[list(top)])
+    joined = torch.cat(errors).abs()
+    kind, error = (
+        ("largest", joined.max()) if precision == "float32" else ("median", joined.median())
+    )
+    require_close(f"in {precision}, a log-probability", float(error), TOLERANCES[precision])
+    return f"{kind} error {error:.1e} in {precision}"

@@ -1,0 +1,21 @@
+"""How a rung ends."""
+
+from typing import Literal, NamedTuple
+
+from neuron_mixtral.errors import BackendError
+
+
+class Mismatch(BackendError):
+    """A backend ran, and its result is wrong."""
+
+
+class Outcome(NamedTuple):
+    rung: str
+    status: Literal["passed", "FAILED", "skipped"]
+    detail: str
+
+
+def require_close(what: str, error: float, tolerance: float) -> float:
+    if not error <= tolerance:  # NaN fails too
+        raise Mismatch(f"{what} differs from the CPU's by {error:.1e}; {tolerance:.0e} is allowed")
+    return float(error)
