@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,16 @@ class Artifact:
     target: str | None
     compiler_version: str | None
     compiler_flags: tuple[str, ...]
+    checksums: dict[str, str] = field(default_factory=dict)  # of every file but the manifest
 
     def require_options(self, options: Options) -> None:
         """Graphs cannot change after compiling, so an option must agree with them or be absent."""
         given, have = options.given(), asdict(self.settings)
         if "chunk_size" in given:
             given["chunk_size"] = min(given["chunk_size"], self.settings.positions)
+        for name in ("batch_size", "max_length"):  # the largest alone describes a list well enough
+            if given.get(name) == have[name][-1:]:
+                del given[name]
         if options.sliding_window is not None:
             given["sliding_window"] = options.sliding_window
             have["sliding_window"] = self.config.sliding_window or 0
@@ -196,4 +200,5 @@ def _described(folder: Path, manifest: dict[str, Any]) -> Artifact:
         target=manifest["target"],
         compiler_version=manifest["compiler_version"],
         compiler_flags=tuple(manifest["compiler_flags"]),
+        checksums=manifest["checksums"],
     )

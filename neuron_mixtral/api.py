@@ -38,7 +38,7 @@ class NeuronMixtral:
         scheduler = Scheduler(
             ADMISSIONS[batching], slots, settings.chunk_size, loaded.runner.buckets
         )
-        self._backend = loaded.backend
+        self._backend, self._layout = loaded.backend, loaded.layout
         self._prompts = Prompts(config, loaded.tokenizer, settings.positions)
         self._worker = Worker(Engine(loaded.runner, scheduler))
         self._finalize = weakref.finalize(self, self._worker.close)

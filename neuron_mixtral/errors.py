@@ -27,3 +27,7 @@ class ArtifactError(NeuronMixtralError):
 
 class BackendError(NeuronMixtralError):
     """A backend cannot start, or failed while running."""
+
+
+class DeployError(NeuronMixtralError):
+    """AWS refused a request, or an endpoint did not come up."""

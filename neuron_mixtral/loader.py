@@ -19,12 +19,11 @@ from neuron_mixtral.backends.memory import require_memory
 from neuron_mixtral.backends.sim import SimDevice
 from neuron_mixtral.backends.weights import Shards, stream_shards
 from neuron_mixtral.building import build_graphs
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.checkpoint.source import Checkpoint, open_checkpoint
 from neuron_mixtral.compile import artifact as artifacts
 from neuron_mixtral.compile.artifact import Artifact
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.neuronx_cc import Compiler
-from neuron_mixtral.config import ModelConfig
 from neuron_mixtral.errors import ArtifactError, CheckpointError, SettingsError
 from neuron_mixtral.graph import Graph
 from neuron_mixtral.model.sharding import Layout
@@ -134,7 +133,7 @@ def _from_artifact(
     revision: str | None,
 ) -> _Parts:
     artifact.require_options(options)
-    if revision is not None and weights is None:
+    if revision not in (None, artifact.revision) and weights is None:
         raise SettingsError("an artifact fixes its revision; to use another, pass weights as well")
     if backend == "neuron":
         neuron.require_runnable(artifact)
@@ -149,18 +148,9 @@ def _from_artifact(
             layout, tokenizer, partial(_stored_shards, artifact, layout), lambda: artifact.graphs
         )
 
-    try:
-        if weights is None:
-            log.info("Reading weights from %s", artifact.source)
-            checkpoint = open_checkpoint(artifact.source, artifact.revision)
-        else:
-            checkpoint = open_checkpoint(weights, revision)
-    except CheckpointError as fault:
-        raise CheckpointError(
-            f"cannot find the weights for {artifact.folder}: {fault}. "
-            "The weights option (--weights) says where they are."
-        ) from fault
-    layout = Layout(_matching(artifact, checkpoint.config, checkpoint.location.name), settings)
+    checkpoint = artifact_checkpoint(artifact, weights, revision)
+    log.info("Reading weights from %s", checkpoint.location.name)
+    layout = Layout(replace(checkpoint.config, sliding_window=config.sliding_window), settings)
     if weights is not None:  # a fine-tune may have its own template and special tokens
         tokenizer = checkpoint.tokenizer() or tokenizer
     return _Parts(
@@ -171,14 +161,27 @@ def _from_artifact(
     )
 
 
-def _matching(artifact: Artifact, config: ModelConfig, name: str) -> ModelConfig:
-    config = replace(config, sliding_window=artifact.config.sliding_window)
+def artifact_checkpoint(
+    artifact: Artifact, weights: PathLike | None, revision: str | None
+) -> Checkpoint:
+    """The checkpoint that an artifact was compiled from, or another that fits its graphs."""
+    try:
+        if weights is None:
+            checkpoint = open_checkpoint(artifact.source, artifact.revision)
+        else:
+            checkpoint = open_checkpoint(weights, revision)
+    except CheckpointError as fault:
+        raise CheckpointError(
+            f"cannot find the weights for {artifact.folder}: {fault}. "
+            "The weights option (--weights) says where they are."
+        ) from fault
+    config = replace(checkpoint.config, sliding_window=artifact.config.sliding_window)
     if differences := artifact.config.graph_differences(config):
         raise ArtifactError(
-            f"the model in {name} is not the one that {artifact.folder} was compiled for: "
-            + "; ".join(differences)
+            f"the model in {checkpoint.location.name} is not the one that {artifact.folder} was "
+            f"compiled for: {'; '.join(differences)}"
         )
-    return config
+    return checkpoint
 
 
 def _stored_shards(artifact: Artifact, layout: Layout) -> Shards:

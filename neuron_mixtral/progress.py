@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -24,6 +25,16 @@ class _UnlessConfigured(logging.Handler):
 log.addHandler(_UnlessConfigured())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def at_level(level: int) -> Iterator[None]:
+    before = log.level
+    log.setLevel(level)
+    try:
+        yield
+    finally:
+        log.setLevel(before)
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:

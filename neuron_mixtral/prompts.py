@@ -27,11 +27,15 @@ class Prompts:
             id_ for id_ in dict.fromkeys(ids) if id_ is not None and id_ < self.config.vocab_size
         ]
 
-    def encode(self, prompt: Any) -> list[int]:
-        """A text or a list of ids, as checked ids."""
+    def encode(self, prompt: Any, keep_last: int | None = None) -> list[int]:
+        """A text or a list of ids, as checked ids. `keep_last` cuts a text to so many tokens."""
         if isinstance(prompt, str):
             text = validation.text(RequestError, "the prompt", prompt)
-            prompt = self._tokenizer("a text prompt").encode(text) if text else []
+            prompt = (
+                self._tokenizer("a text prompt").encode(text, self.max_length, keep_last)
+                if text
+                else []
+            )
         elif hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, list | tuple):
@@ -48,7 +52,7 @@ class Prompts:
         return self._ids("the prompt", prompt)
 
     def encode_chat(self, messages: Any) -> list[int]:
-        return self.encode(self._tokenizer("chat").encode_chat(messages))
+        return self.encode(self._tokenizer("chat").encode_chat(messages, self.max_length))
 
     def request(self, ids: list[int], params: SamplingParams, is_chat: bool = False) -> Request:
         """A request for ids that `encode` has checked."""

@@ -161,7 +161,10 @@ class Runtime:
         log.info("Neuron %s", versions)
 
         # The runtime reads these once, as it starts.
-        os.environ.setdefault("NEURON_RT_EXEC_TIMEOUT", str(EXEC_TIMEOUT_SECONDS))
+        timeout = os.environ.setdefault("NEURON_RT_EXEC_TIMEOUT", str(EXEC_TIMEOUT_SECONDS))
+        if not timeout.isdecimal():
+            raise BackendError(f"NEURON_RT_EXEC_TIMEOUT must be whole seconds, not {timeout!r}")
+        self.timeout = int(timeout)
         if "NEURON_RT_ROOT_COMM_ID" not in os.environ:
             os.environ["NEURON_RT_ROOT_COMM_ID"] = f"localhost:{_free_port()}"
         try:

@@ -80,7 +80,7 @@ class NeuronDevice:
         self._runtime, self._ranks = libnrt.runtime(), ranks
         self._lib = self._runtime.lib
         # Longer than the runtime's own limit, whose error says more.
-        self._timeout = float(os.environ["NEURON_RT_EXEC_TIMEOUT"]) + 30
+        self._timeout = self._runtime.timeout + 30
         self._specs: dict[str, TensorSpec] = {}
         self._tensors: list[dict[str, Handle]] = [{} for _ in range(ranks)]
         self._graphs: list[dict[str, _Loaded]] = [{} for _ in range(ranks)]

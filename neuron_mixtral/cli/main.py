@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from neuron_mixtral import __version__, progress  # noqa: F401 (progress shows our log lines)
-from neuron_mixtral.cli import cache, compile, generate, plan
+from neuron_mixtral.cli import cache, compile, deploy, generate, plan, serve, verify
 from neuron_mixtral.errors import NeuronMixtralError
 
 app = typer.Typer(
@@ -19,6 +19,9 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(compile.compile)
 app.command()(plan.plan)
+app.command()(verify.verify)
+app.command()(serve.serve)
+app.command()(deploy.deploy)
 app.add_typer(cache.app, name="cache")
 
 
@@ -30,11 +33,13 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _global_options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    if context.invoked_subcommand == "serve":
+        context.default_map = {"serve": serve.defaults()}
 
 
 def main() -> None:

@@ -65,8 +65,12 @@ class LoadFlags(ShapeFlags):
     device: Annotated[str | None, Option(help="For the torch backend: cpu or cuda.")] = None
     weights: Annotated[str | None, Option(help="Where a compiled folder's weights are.")] = None
 
+    def keywords(self) -> dict[str, Any]:
+        """These flags as `from_pretrained` takes them."""
+        return {**vars(self), **vars(self.options())}
+
     def load(self, source: str) -> "NeuronMixtral":
-        keywords = {**vars(self), **vars(self.options())}
+        keywords = self.keywords()
         from neuron_mixtral.api import NeuronMixtral
 
         return NeuronMixtral.from_pretrained(source, **keywords)

@@ -18,5 +18,5 @@ def window_start(positions: Positions, window: int | None) -> Positions:
     if window is None:
         return values * 0
     reach = validation.integer(SettingsError, "window", window, 1) - 1
-    clipped = values.clip(min=reach) if hasattr(values, "clip") else max(values, reach)
+    clipped: Any = values.clip(min=reach) if hasattr(values, "clip") else max(values, reach)
     return clipped - reach

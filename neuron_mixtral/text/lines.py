@@ -14,15 +14,18 @@ _MARKS = (
 )
 
 
-def numbered_lines(data: bytes, origin: str) -> list[tuple[int, str]]:
-    """The lines that are not blank, with their numbers from 1."""
+def numbered_lines(data: bytes, origin: str, strict: bool = True) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers from 1.
+
+    Unless `strict`, a bad byte in UTF-8 spoils only its own line, where it is a lone surrogate.
+    """
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data:  # UTF-16 with no mark: ASCII leaves half the bytes 0
+    if encoding == "utf-8" and data.count(0) * 4 > len(data):  # UTF-16 with no mark
         encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-        if data.count(0) * 4 < len(data):
-            raise RequestError(f"{origin} is not text: it has NUL bytes")
+    elif encoding == "utf-8" and strict and b"\0" in data:
+        raise RequestError(f"{origin} is not text: it has NUL bytes")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, "strict" if strict else "surrogateescape")
     except UnicodeDecodeError as fault:
         line = data.count(b"\n", 0, fault.start) + 1
         raise RequestError(

@@ -8,11 +8,13 @@ from typing import Any
 
 import tokenizers
 
-from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.errors import CheckpointError, RequestError
 from neuron_mixtral.text import chat
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+# A longer text is refused unread if it cannot fit, since megabytes take seconds to encode.
+_ALWAYS_ENCODED = 2**17
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -39,6 +41,7 @@ class Tokenizer:
         self._added = backend.get_added_tokens_decoder()
         decoder = backend.decoder.__getstate__() if backend.decoder else b""
         self._byte_level = b'"ByteLevel"' in decoder
+        self._longest_piece = max(map(len, backend.get_vocab()))
         self._bytes: dict[int, bytes] = {}
         # SentencePiece marks the start of a text with a space, which decoding takes off again.
         self.strips_first_space = not self._byte_level and self._decode_pieces("▁a") == "a"
@@ -79,16 +82,32 @@ class Tokenizer:
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         return Tokenizer(backend, special, config["chat_template"])
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, max_length: int, keep_last: int | None = None) -> list[int]:
         """A text that spells out its own BOS does not get a second one."""
+        if keep_last:
+            text = text[-self._most_characters(min(keep_last, max_length)) :]
         bos = self._special.get("bos_token")
-        add = add_special_tokens and not (bos and text.startswith(bos))
-        # The batch form releases the GIL, so a long prompt does not stall the engine's thread.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add)[0].ids
+        ids = self._encode(text, max_length, not (bos and text.startswith(bos)))
+        if keep_last is None or len(ids) <= keep_last:
+            return ids
+        kept = ids[:1] if ids[0] == self.bos_id else []
+        return kept + ids[len(ids) - keep_last + len(kept) :]
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        text = chat.render(self._template, messages, self._special)
-        return self.encode(text, add_special_tokens=False)
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], max_length: int) -> list[int]:
+        return self._encode(chat.render(self._template, messages, self._special), max_length, False)
+
+    def _most_characters(self, tokens: int) -> int:
+        return max(2 * self._longest_piece * tokens, _ALWAYS_ENCODED)  # twice, for normalisation
+
+    def _encode(self, text: str, max_length: int, add_special_tokens: bool) -> list[int]:
+        if len(text) > self._most_characters(max_length):
+            raise RequestError(
+                f"the prompt has {len(text)} characters, far more than max_length {max_length} "
+                "tokens can hold"
+            )
+        # The batch form releases the GIL, so a long prompt does not stall the engine's thread.
+        [encoded] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoded.ids
 
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special

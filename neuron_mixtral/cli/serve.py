@@ -1,0 +1,56 @@
+"""`neuron-mixtral serve`."""
+
+import os
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from neuron_mixtral.cli.options import LoadFlags, flag_groups
+from neuron_mixtral.compile import artifact
+from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.serving import environment
+from neuron_mixtral.serving.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from neuron_mixtral.api import NeuronMixtral
+
+
+def defaults() -> dict[str, str]:
+    flags = [field.name for group in (ServerSettings, LoadFlags) for field in fields(group)]
+    return environment.flag_defaults(flags, os.environ)
+
+
+@flag_groups(settings=ServerSettings, flags=LoadFlags)
+def serve(
+    settings: ServerSettings,
+    flags: LoadFlags,
+    source: Annotated[
+        str | None, Argument(help="The model. [default: HF_MODEL_ID, or /opt/ml/model]")
+    ] = None,
+) -> None:
+    """Answer SageMaker, TGI, LMI and OpenAI requests over HTTP.
+
+    Every flag can also be set as NEURON_MIXTRAL_<FLAG>, such as NEURON_MIXTRAL_MAX_QUEUE.
+    """
+    flags.options()
+    if source is None:
+        source, weights = environment.find_model(os.environ)
+        flags = replace(flags, weights=flags.weights or weights)
+    is_compiled = artifact.is_artifact(source)
+    name = artifact.read(source, verify_files=False).source if is_compiled else source
+
+    def load() -> "NeuronMixtral":
+        from neuron_mixtral.backends.choice import choose_backend
+
+        backend = choose_backend(flags.backend)
+        if backend == "neuron" and not (is_compiled or settings.allow_compile):
+            raise SettingsError(
+                f"{source} is not a compiled folder, and compiling could take an hour. Run "
+                "`neuron-mixtral compile` first, or pass --allow-compile."
+            )
+        return replace(flags, backend=backend).load(source)
+
+    from neuron_mixtral.serving import server
+
+    server.serve(settings, name, load)

@@ -1,0 +1,99 @@
+"""`serve`'s flags from the environment: our own variables, and those of other containers."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from neuron_mixtral.compile.artifact import is_artifact
+from neuron_mixtral.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+OWN_PREFIX = "NEURON_MIXTRAL_"
+MODEL_FOLDER = "/opt/ml/model"
+
+# Those of SageMaker, TGI, LMI, optimum-neuron and AWS's vLLM image.
+_ALIASES = {
+    "model": "HF_MODEL_ID MODEL_ID OPTION_MODEL_ID SM_ON_MODEL SM_VLLM_MODEL",
+    "compiled": "NEURON_COMPILED_ARTIFACTS OPTION_COMPILED_GRAPH_PATH",
+    "port": "SAGEMAKER_BIND_TO_PORT",
+    "revision": "HF_MODEL_REVISION OPTION_REVISION SM_VLLM_REVISION",
+    "tp_degree": "HF_NUM_CORES TENSOR_PARALLEL_DEGREE OPTION_TENSOR_PARALLEL_DEGREE "
+    "SM_ON_TENSOR_PARALLEL_SIZE SM_VLLM_TENSOR_PARALLEL_SIZE",
+    "batch_size": "MAX_BATCH_SIZE OPTION_MAX_ROLLING_BATCH_SIZE SM_ON_BATCH_SIZE "
+    "SM_VLLM_MAX_NUM_SEQS",
+    "max_length": "MAX_TOTAL_TOKENS OPTION_N_POSITIONS OPTION_MAX_MODEL_LEN "
+    "SM_ON_SEQUENCE_LENGTH SM_VLLM_MAX_MODEL_LEN",
+    "max_prompt_tokens": "MAX_INPUT_TOKENS MAX_INPUT_LENGTH",
+    "dtype": "HF_AUTO_CAST_TYPE OPTION_DTYPE SM_VLLM_DTYPE",
+    "quantize": "HF_MODEL_QUANTIZE OPTION_QUANTIZE",
+    "batching": "OPTION_ROLLING_BATCH",
+    "max_queue": "MAX_CONCURRENT_REQUESTS SERVING_JOB_QUEUE_SIZE",
+    "model_name": "SM_VLLM_SERVED_MODEL_NAME",
+}
+# How they spell values. An empty one means our default.
+_VALUES = {
+    "tp_degree": {"max": ""},
+    "dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": ""},
+    "quantize": {"static_int8": "int8"},
+    "batching": {"disable": "static"}
+    | dict.fromkeys(("auto", "vllm", "tnx", "lmi-dist", "scheduler"), "continuous"),
+}
+_NOT_FLAGS = {OWN_PREFIX + name for name in ("CACHE", "LIBNRT")}
+_DIALECT_VARIABLES = {"OPTION_TGI_COMPAT", "OPTION_OUTPUT_FORMATTER"}
+_FOREIGN_PREFIXES = "OPTION_", "SM_ON_", "SM_VLLM_", "MAX_BATCH_"
+
+
+def flag_defaults(flags: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """Values for the flags that the command line leaves out. Ours win over the others."""
+    environ = {name: value.strip() for name, value in environ.items() if value.strip()}
+    own = {OWN_PREFIX + flag.upper(): flag for flag in flags}
+    found = {flag: environ[name] for name, flag in own.items() if name in environ}
+    for flag in _ALIASES.keys() & own.values() - found.keys():
+        if value := _aliased(flag, environ):
+            found[flag] = value
+    if dialect := _lmi_variant(found.get("dialect"), environ):
+        found["dialect"] = dialect
+
+    known = {*own, *_NOT_FLAGS, *_DIALECT_VARIABLES, *" ".join(_ALIASES.values()).split()}
+    for name in sorted(environ.keys() - known):
+        if name.startswith((OWN_PREFIX, *_FOREIGN_PREFIXES)):
+            log.warning("%r is set, and has no meaning here", name)
+    return found
+
+
+def find_model(environ: Mapping[str, str]) -> tuple[str, str | None]:
+    """What to load when no SOURCE is given, and its weights if they are elsewhere."""
+    folder = environ.get("SAGEMAKER_MODEL_PATH") or MODEL_FOLDER
+    model, compiled = _aliased("model", environ), _aliased("compiled", environ)
+    if compiled := compiled or (folder if is_artifact(folder) else None):
+        is_same = model is None or os.path.normpath(model) == os.path.normpath(compiled)
+        return compiled, None if is_same else model
+    if model is None and not any(Path(folder).glob("*")):
+        raise SettingsError(f"name a model: give SOURCE, set HF_MODEL_ID, or put one in {folder}")
+    return model or folder, None
+
+
+def _aliased(flag: str, environ: Mapping[str, str]) -> str | None:
+    spelled = _VALUES.get(flag, {})
+    given = {name: environ[name] for name in _ALIASES[flag].split() if environ.get(name)}
+    values = {spelled.get(value.lower(), value) for value in given.values()} - {""}
+    said = ", ".join(f"{name}={value!r}" for name, value in given.items())
+    if len(values) > 1:
+        raise SettingsError(f"these variables disagree: {said}")
+    if values:
+        log.info("The environment has %s", said)
+    return next(iter(values), None)
+
+
+def _lmi_variant(dialect: str | None, environ: Mapping[str, str]) -> str | None:
+    """Only an LMI user sets these, so they select LMI's replies unless we were told otherwise."""
+    formatter = environ.get("OPTION_OUTPUT_FORMATTER", "").lower()
+    if formatter not in ("", "sse", "json", "jsonlines"):
+        raise SettingsError(f"OPTION_OUTPUT_FORMATTER={formatter!r} is not supported")
+    if dialect not in (None, "lmi"):
+        return dialect
+    if environ.get("OPTION_TGI_COMPAT", "").lower() == "true":
+        return "lmi-tgi-compat"
+    return "lmi-sse" if formatter == "sse" else "lmi" if formatter else dialect

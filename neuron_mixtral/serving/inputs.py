@@ -1,0 +1,182 @@
+"""`{"inputs", "parameters"}`, as Hugging Face's TGI answers it and as AWS's LMI does."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from neuron_mixtral import validation
+from neuron_mixtral.engine import Request
+from neuron_mixtral.errors import RequestError
+from neuron_mixtral.request import Piece, SamplingParams, join_pieces, sampling_temperature
+from neuron_mixtral.serving.body import MAX_ALTERNATIVES, Fields
+from neuron_mixtral.serving.call import Call, require_few
+
+_FINISH_REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length"}
+_ERROR_TYPES = {401: "unauthorized", 429: "overloaded"}
+
+
+class TgiCall(Call):
+    dialect, invalid_status = "tgi", 422
+    default_max_new_tokens: ClassVar[int | None] = None
+    default_full_text, in_array, always_streams = True, True, False
+
+    def read(self, body: dict[str, Any]) -> list[Request]:
+        top = Fields("the body", body)
+        inputs, given = top.take("inputs"), top.take("parameters")
+        if inputs is None:
+            raise RequestError('the body needs "inputs", "prompt" or "messages"')
+        fields = Fields("parameters", given)
+        self.streams = top.flag("stream") | fields.flag("stream") | self.always_streams
+        top.ignore("options", "model")
+        top.finish()
+
+        self.is_list = isinstance(inputs, list)
+        self.texts = inputs if self.is_list else [inputs]
+        require_few(len(self.texts))
+        if self.streams and len(self.texts) > 1:
+            raise RequestError("stream takes one input, not a list")
+        self.full_text = fields.flag("return_full_text", self.default_full_text)
+        self.details = fields.flag("details")
+        truncate = fields.count("truncate", None, 1)
+        params = self._params(fields, is_bare=given is None)
+        texts = [validation.text(RequestError, "inputs", text) for text in self.texts]
+        encoded = [self.served.encode(text, keep_last=truncate) for text in texts]
+        return [self.served.prompts.request(ids, params) for ids in encoded]
+
+    def _params(self, fields: Fields, is_bare: bool) -> SamplingParams:
+        do_sample = fields.checked("do_sample", None, validation.boolean)
+        settings = fields.sampling()
+        settings["max_new_tokens"] = fields.count("max_new_tokens", self.default_max_new_tokens, 1)
+        settings["top_logprobs"] = fields.count("top_n_tokens", 0, 0, MAX_ALTERNATIVES)
+        fields.only(best_of=(1,), n=(1,), num_beams=(1,), typical_p=(1,))
+        fields.only(decoder_input_details=(False,), watermark=(False,))
+        fields.finish()
+        asked = SamplingParams(**settings, logprobs=self.details or self.streams)
+        if self._samples(asked, do_sample, is_bare):
+            return replace(asked, do_sample=True)
+        return replace(asked, temperature=0)
+
+    def _samples(self, asked: SamplingParams, do_sample: bool | None, is_bare: bool) -> bool:
+        """TGI samples for any setting that would matter, whatever do_sample says."""
+        matters = asked.temperature not in (None, 1) or asked.top_k or asked.top_p < 1
+        return bool(do_sample or is_bare or matters or asked.min_p)
+
+    def reply(self) -> Any:
+        replies: list[dict[str, Any]] = []
+        for index, pieces in enumerate(self.pieces):
+            replies.append({"generated_text": self._text(index)})
+            if self.details:
+                details = {**self._details(index), "prefill": []}
+                details["tokens"] = [self._token(piece) for piece in pieces]
+                if self.requests[index].sequence.params.top_logprobs:
+                    details["top_tokens"] = [self._top_tokens(piece) for piece in pieces]
+                replies[-1]["details"] = details
+        return replies if self.in_array or self.is_list else replies[0]
+
+    def events(self, index: int) -> list[Any]:
+        piece = self.pieces[index][-1]
+        event = {"index": len(self.pieces[index]), "token": self._token(piece)}
+        if piece.top_logprobs:
+            event["top_tokens"] = self._top_tokens(piece)
+        event["generated_text"] = self._text(index) if piece.finish_reason else None
+        event["details"] = self._details(index) if piece.finish_reason and self.details else None
+        return [event]
+
+    @staticmethod
+    def error(status: int, message: str) -> Any:
+        kind = _ERROR_TYPES.get(status, "validation" if status < 500 else "generation")
+        return {"error": message, "error_type": kind}
+
+    def _text(self, index: int) -> str:
+        prefix = self.texts[index] if self.full_text else ""
+        return prefix + "".join(piece.text for piece in self.pieces[index])
+
+    def _details(self, index: int) -> dict[str, Any]:
+        request = self.requests[index]
+        sequence, done = request.sequence, join_pieces(request.prompt, self.pieces[index])
+        return {
+            "finish_reason": _FINISH_REASONS[done.finish_reason],
+            "generated_tokens": len(done.token_ids),
+            "input_length": len(request.prompt),
+            "seed": sequence.seed if sampling_temperature(sequence.params) else None,
+        }
+
+    def _token(self, piece: Piece) -> dict[str, Any]:
+        """Clients drop special tokens, so one that carries held-back text must not be marked."""
+        token = self._entry(piece.token_id, piece.text, piece.logprob)
+        return token | {"special": token["special"] and not piece.text}
+
+    def _top_tokens(self, piece: Piece) -> list[dict[str, Any]]:
+        top = (piece.top_logprobs or {}).items()
+        return [self._entry(id_, self.served.token_text(id_), logprob) for id_, logprob in top]
+
+    def _entry(self, token: int, text: str, logprob: float | None) -> dict[str, Any]:
+        tokenizer = self.served.prompts.tokenizer
+        special = bool(tokenizer and tokenizer.is_special(token))
+        return {"id": token, "text": text, "logprob": logprob, "special": special}
+
+
+class TgiGenerateCall(TgiCall):
+    """TGI's /generate."""
+
+    default_full_text, in_array = False, False
+
+
+class TgiStreamCall(TgiGenerateCall):
+    """TGI's /generate_stream."""
+
+    always_streams = True
+
+
+class LmiCall(TgiCall):
+    dialect, invalid_status = "lmi", 424
+    default_max_new_tokens = 30
+    default_full_text, in_array, is_sse = False, False, False
+
+    def _samples(self, asked: SamplingParams, do_sample: bool | None, is_bare: bool) -> bool:
+        """In LMI an explicit false overrules the other settings."""
+        return sampling_temperature(asked) > 0 if do_sample is None else do_sample
+
+    def events(self, index: int) -> list[Any]:
+        piece = self.pieces[index][-1]
+        event = {"token": self._token(piece)}
+        last = {"generated_text": self._text(index)} if piece.finish_reason else {}
+        return [event | last | ({"details": self._details(index)} if last else {})]
+
+    @staticmethod
+    def error(status: int, message: str) -> Any:
+        return {"error": message, "code": status}
+
+    def stream_error(self, status: int, message: str) -> Any:
+        return {
+            "token": {"id": -1, "text": "", "log_prob": -1, "special_token": True},
+            "generated_text": "",
+            "details": {"finish_reason": "error"},
+            **self.error(status, message),
+        }
+
+    def _details(self, index: int) -> dict[str, Any]:
+        return {**super()._details(index), "inputs": self.texts[index]}
+
+    def _entry(self, token: int, text: str, logprob: float | None) -> dict[str, Any]:
+        # LMI's handlers disagree on this key's spelling, so both are sent.
+        return {**super()._entry(token, text, logprob), "log_prob": logprob}
+
+
+class LmiSseCall(LmiCall):
+    """LMI with OPTION_OUTPUT_FORMATTER=sse."""
+
+    is_sse = True
+
+
+class LmiTgiCompatCall(LmiSseCall):
+    """LMI with OPTION_TGI_COMPAT=true."""
+
+    in_array = True
+
+
+DIALECTS: dict[str, type[TgiCall]] = {
+    "tgi": TgiCall,
+    "lmi": LmiCall,
+    "lmi-sse": LmiSseCall,
+    "lmi-tgi-compat": LmiTgiCompatCall,
+}

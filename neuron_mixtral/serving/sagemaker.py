@@ -1,0 +1,165 @@
+"""Creates, updates and deletes a SageMaker endpoint. Every step can be run again."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from neuron_mixtral.errors import DeployError
+from neuron_mixtral.serving.deployment import Deployment, scaling_target
+from neuron_mixtral.serving.upload import upload
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 15.0
+_BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
+
+
+class SageMaker:
+    def __init__(self, region: str | None) -> None:
+        try:
+            import boto3
+        except ImportError:
+            raise DeployError("deploy needs boto3: run pip install boto3") from None
+        self._left: list[str] = []  # what exists because of this run
+        with self._explained():
+            session = boto3.Session(region_name=region)
+            self.region = session.region_name
+            if not self.region:
+                raise DeployError("no AWS region is set: pass --region, or set AWS_DEFAULT_REGION")
+            self._s3, self._api = session.client("s3"), session.client("sagemaker")
+            self._scaling = session.client("application-autoscaling")
+
+    def deploy(
+        self, planned: Deployment, fetch: Callable[[], Deployment], update: bool
+    ) -> Deployment:
+        """`fetch` may download weights, so it is called once the cheap checks have passed."""
+        name = planned.name
+        with self._explained(name):
+            before = self._check_endpoint(name, update)
+            self._check_bucket(planned.bucket)
+            deployment = fetch()
+            requests, scaled = deployment.requests, self._scaled_up_to(name) if before else None
+            self._left.append(f"files under s3://{deployment.bucket}/{deployment.prefix}")
+            upload(self._s3, deployment.bucket, deployment.prefix, deployment.files)
+
+            version = requests["create_model"]["ModelName"]
+            if not self._find("describe_model", ModelName=version):
+                self._api.create_model(**requests["create_model"])
+            self._left.append(f"model {version}")
+            if not self._find("describe_endpoint_config", EndpointConfigName=version):
+                self._api.create_endpoint_config(**requests["create_endpoint_config"])
+            self._left.append(f"endpoint config {version}")
+
+            is_changed = before is not None and before["EndpointConfigName"] != version
+            if scaled and (is_changed or "put_scaling_policy" not in requests):
+                # SageMaker refuses most updates of a variant that is being scaled.
+                self._scaling.deregister_scalable_target(**scaling_target(name))
+                log.warning("Removed the endpoint's autoscaling, which reached %d", scaled)
+                self._left.append("no autoscaling")
+            if before is None:
+                self._api.create_endpoint(**requests["create_endpoint"])
+            elif is_changed:
+                self._api.update_endpoint(**requests["create_endpoint"])
+            self._left.append(f"endpoint {name}, which is billed while it has instances")
+            self._require_serving(name, version)
+
+            for operation in ("register_scalable_target", "put_scaling_policy"):
+                if operation in requests:
+                    getattr(self._scaling, operation)(**requests[operation])
+            self._delete_versions(name, keep=version)
+            return deployment
+
+    def delete(self, name: str) -> list[str]:
+        """Remove the endpoint and what `deploy` made for it, but not its files. Lists what went."""
+        with self._explained():
+            gone = []
+            if self._find("describe_endpoint", EndpointName=name):
+                if self._scaled_up_to(name):
+                    self._scaling.deregister_scalable_target(**scaling_target(name))
+                self._api.delete_endpoint(EndpointName=name)
+                gone.append(f"endpoint {name}")
+            gone += self._delete_versions(name, keep=None)
+            if not gone:
+                raise DeployError(f"there is no endpoint {name} in {self.region}")
+            return gone
+
+    def _check_endpoint(self, name: str, update: bool) -> dict[str, Any] | None:
+        found = self._find("describe_endpoint", EndpointName=name)
+        if found is None:
+            if update:
+                raise DeployError(f"there is no endpoint {name} in {self.region} to update")
+            return None
+        if found["EndpointStatus"] == "Failed":
+            raise DeployError(f"endpoint {name} has failed; remove it with --delete first")
+        if not update:
+            raise DeployError(f"endpoint {name} exists; pass --update, or another --name")
+        return self._settled(name)
+
+    def _check_bucket(self, bucket: str) -> None:
+        headers = self._s3.head_bucket(Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]
+        if (region := headers.get("x-amz-bucket-region", self.region)) != self.region:
+            raise DeployError(f"bucket {bucket} is in {region}, but the endpoint in {self.region}")
+
+    def _scaled_up_to(self, name: str) -> int | None:
+        found = self._scaling.describe_scalable_targets(
+            ServiceNamespace="sagemaker", ResourceIds=[scaling_target(name)["ResourceId"]]
+        )
+        return next((target["MaxCapacity"] for target in found["ScalableTargets"]), None)
+
+    def _settled(self, name: str) -> dict[str, Any]:
+        began, shown = time.monotonic(), None
+        while (found := self._api.describe_endpoint(EndpointName=name))["EndpointStatus"] in _BUSY:
+            state = found["EndpointStatus"], int(time.monotonic() - began) // 60
+            if state != shown:
+                log.info("Endpoint %s: %s, %d min", name, *(shown := state))
+            time.sleep(POLL_SECONDS)
+        return found
+
+    def _require_serving(self, name: str, version: str) -> None:
+        found = self._settled(name)
+        status = found["EndpointStatus"]
+        if status == "InService" and found["EndpointConfigName"] == version:
+            return
+        state = "went back to its old model" if status == "InService" else f"is {status}"
+        raise DeployError(
+            f"endpoint {name} {state}: {found.get('FailureReason', 'no reason was given')}\n"
+            f"The server's log is in CloudWatch, in /aws/sagemaker/Endpoints/{name}"
+        )
+
+    def _delete_versions(self, name: str, keep: str | None) -> list[str]:
+        gone = []
+        for kind, field in (("endpoint_config", "EndpointConfig"), ("model", "Model")):
+            pages = self._api.get_paginator(f"list_{kind}s").paginate(NameContains=name)
+            for found in [item[f"{field}Name"] for page in pages for item in page[f"{field}s"]]:
+                if found != keep and re.fullmatch(f"{name}-[0-9a-f]{{8}}", found):
+                    getattr(self._api, f"delete_{kind}")(**{f"{field}Name": found})
+                    gone.append(f"{kind.replace('_', ' ')} {found}")
+        return gone
+
+    def _find(self, operation: str, **arguments: str) -> dict[str, Any] | None:
+        try:
+            return getattr(self._api, operation)(**arguments)
+        except self._api.exceptions.ClientError as fault:
+            # SageMaker has no code of its own for this.
+            if "Could not find" in fault.response["Error"].get("Message", ""):
+                return None
+            raise
+
+    @contextmanager
+    def _explained(self, name: str | None = None) -> Iterator[None]:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            yield
+        except (BotoCoreError, ClientError, DeployError, OSError, KeyboardInterrupt) as fault:
+            message = "interrupted" if isinstance(fault, KeyboardInterrupt) else str(fault)
+            if self._left:
+                message += (
+                    f"\nLeft behind: {'; '.join(self._left)}.\nA new run reuses these (with "
+                    f"--update, if the endpoint exists). `deploy --delete --name {name}` removes "
+                    "all but the files."
+                )
+            raise DeployError(message) from fault

@@ -1,0 +1,41 @@
+"""The server's own options. Each is a flag of `serve`."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from typer import Option
+
+from neuron_mixtral import validation
+from neuron_mixtral.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080
+    dialect: Annotated[
+        str, Option(help='How {"inputs"} is answered: tgi, lmi, lmi-sse or lmi-tgi-compat.')
+    ] = "tgi"
+    model_name: Annotated[str | None, Option(help="The name in OpenAI replies.")] = None
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait for a slot.")] = 128
+    max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 25 * 2**20
+    max_prompt_tokens: Annotated[int | None, Option(min=1, help="The longest prompt.")] = None
+    deadline: Annotated[
+        float | None, Option(help="Seconds after which a plain reply is sent as it stands.")
+    ] = None
+    step_timeout: Annotated[float, Option(help="Seconds after which a step counts as hung.")] = 120
+    grace: Annotated[float, Option(help="Seconds that requests get after SIGTERM.")] = 25
+    api_key: Annotated[
+        str | None, Option(help="Require this bearer token. Safer in NEURON_MIXTRAL_API_KEY.")
+    ] = None
+    allow_compile: Annotated[
+        bool, Option("--allow-compile", help="On Neuron, compile a checkpoint before serving.")
+    ] = False
+
+    def __post_init__(self) -> None:
+        validation.number(SettingsError, "grace", self.grace, 0)
+        validation.number(SettingsError, "step_timeout", self.step_timeout, 0.001)
+        if self.deadline is not None:
+            validation.number(SettingsError, "deadline", self.deadline, 0.001)
+        if self.api_key == "":
+            raise SettingsError("api_key is empty; leave it out to serve without one")
