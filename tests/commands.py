@@ -12,6 +12,8 @@ from unittest import mock
 from neuron_mixtral.cli.main import main
 
 COMMAND = [sys.executable, "-m", "neuron_mixtral"]
+# The settings of `models.Saved.load`, so that tests share their graphs.
+SMALL = "--batch-size", "3", "--max-length", "96", "--chunk-size", "16", "--dtype", "float32"
 
 
 class Ran(NamedTuple):
@@ -43,12 +45,18 @@ def run(*arguments):
     raise AssertionError("the command did not exit")
 
 
-def run_process(*arguments, **environment):
+def run_process(*arguments, timeout=600, **environment):
     ran = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=timeout,
     )
     return Ran(ran.returncode, ran.stdout, ran.stderr)
+
+
+def compile_small(source, output, *flags):
+    ran = run("compile", source, "--output", output, *SMALL, *flags)
+    assert ran.status == 0, ran.err
+    return output

@@ -1,17 +1,33 @@
+import json
 import os
+import shutil
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from neuron_mixtral.backends import libnrt
 from neuron_mixtral.compile import graphs
 from neuron_mixtral.compile.lowering import Lowerer
-from tests import models
+from tests import models, standins
 
 # The tests run in two processes on what may be two cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Compiling for `sim` takes most of the tests' time, and its speed does not matter to them.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 torch.set_num_threads(1)
+# No test may reach AWS, whatever this machine is logged in to.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing",
+    "AWS_DEFAULT_REGION": "us-east-2",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
 
 settings.register_profile(
     "seeded",
@@ -59,3 +75,26 @@ def talker(tmp_path_factory):
     saved = models.random_model(tmp_path_factory.mktemp("talker"), vocab_size=32000, eos_token_id=2)
     models.add_mixtral_tokenizer(saved.path)
     return saved
+
+
+@pytest.fixture(scope="session")
+def sdk_environment(tmp_path_factory):
+    return standins.install(tmp_path_factory.mktemp("sdk"))
+
+
+@pytest.fixture
+def sdk(sdk_environment, tmp_path_factory, monkeypatch):
+    """The stand-in compiler and runtime. Gives a function that lists the compiles so far."""
+    folder = tmp_path_factory.mktemp("runtime")
+    calls = folder / "calls.jsonl"
+    calls.touch()
+    own = {
+        # A copy, since a library can be started only once.
+        "NEURON_MIXTRAL_LIBNRT": shutil.copy(sdk_environment["NEURON_MIXTRAL_LIBNRT"], folder),
+        "STAND_IN_CALLS": calls,
+        "NEURON_RT_EXEC_TIMEOUT": 60,
+    }
+    for name, value in (sdk_environment | own).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(libnrt, "_runtime", None)
+    return lambda: [json.loads(line) for line in calls.read_text().splitlines()]

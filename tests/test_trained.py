@@ -13,9 +13,8 @@ def granite():
     return models.trained_model(models.GRANITE)
 
 
-@pytest.mark.parametrize(
-    ("backend", "batching"), [("torch", "continuous"), ("torch", "static"), ("sim", "continuous")]
-)
+@pytest.mark.parametrize("batching", ["continuous", "static"])
+@pytest.mark.parametrize("backend", ["torch", "sim"])
 def test_granite_matches_transformers(granite, backend, batching):
     options = {"batch_size": 2, "max_length": 32, "chunk_size": 8}
     with granite.load(backend=backend, batching=batching, **options) as model:

@@ -1,0 +1,65 @@
+"""A stand-in for neuronx-cc: its documented command line, and an output that wraps the HLO.
+
+STAND_IN_CALLS    a file that gets a line for each compile
+STAND_IN_FAULT    "fail", "kill", "nothing" or "rename", for graphs with prompts of several tokens
+STAND_IN_SECONDS  JSON, from "batch,width" to the time of a step: the runtime then only waits
+"""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from neuron_mixtral.compile import hlo
+
+if sys.argv[1:] == ["--version"]:
+    version = os.environ.get("STAND_IN_VERSION", "0.0.stand-in")
+    print(f"NeuronX Compiler version {version}\n\nPython version 3", file=sys.stderr)
+    sys.exit()
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument("command", choices=["compile"])
+parser.add_argument("graph", type=Path)
+parser.add_argument("--framework", choices=["XLA"], required=True)
+parser.add_argument("--target", choices=["inf2", "trn1", "trn1n", "trn2", "trn3"], required=True)
+parser.add_argument("--model-type", choices=["generic", "transformer", "unet-inference"])
+parser.add_argument("--auto-cast", choices=["none", "matmult", "all"])
+parser.add_argument("--logical-nc-config", choices=["1", "2"])
+parser.add_argument("--optlevel", "-O", choices=["1", "2", "3"])
+parser.add_argument("--enable-saturate-infinity", action="store_true")
+parser.add_argument("--output", type=Path, default="file.neff")
+parser.add_argument("--logfile", type=Path, default="log-neuron-cc.txt")
+given = parser.parse_args()
+if given.logical_nc_config == "2" and given.target in ("inf2", "trn1", "trn1n"):
+    sys.exit("[NCC_EARG001] logical-nc-config 2 is not supported on this target")
+
+data = given.graph.read_bytes()
+module = hlo.parse(data)
+entry = hlo.entry(module)
+inputs = [parameter.shape for parameter in hlo.parameters(entry)]
+groups = [group for each in entry.instructions for group in each.replica_groups]
+batch, columns = [*inputs[0].dimensions, 0][:2]  # of a step's rows: three fields, then tokens
+with open(os.environ["STAND_IN_CALLS"], "a") as calls:
+    print(json.dumps(sys.argv[1:]), file=calls)
+given.logfile.write_text("the compiler's detailed log\n")
+Path("litter.bin").write_text("the real compiler leaves files in its working directory too")
+
+fault = os.environ.get("STAND_IN_FAULT") if columns > 4 else None
+if fault in ("fail", "kill"):
+    given.output.write_text("half an output")
+    print("noise\n[ERROR] [NCC_EVRF001] Operator is not supported\nmore noise", flush=True)
+    os.kill(os.getpid(), signal.SIGKILL) if fault == "kill" else sys.exit(70)
+if fault == "nothing":
+    sys.exit()
+
+seconds = json.loads(os.environ.get("STAND_IN_SECONDS", "{}")).get(f"{batch},{columns - 3}", 0)
+ranks = len(groups[0].replica_ids) if groups else 1
+lines = [f"STAND-IN, NOT A NEFF {given.target} {ranks} {seconds}"]
+aliases = {a.output_shape_index[0]: a.parameter_number for a in module.input_output_alias.entries}
+prefix = "in" if fault == "rename" else "input"
+lines += [f"0 {prefix}{n} {hlo.nbytes(shape)} -1" for n, shape in enumerate(inputs)]
+for n, shape in enumerate(hlo.root(entry).shape.tuple_shapes):
+    lines.append(f"1 output{n} {hlo.nbytes(shape)} {aliases.get(n, -1)}")
+given.output.write_bytes("\n".join([*lines, "HLO", ""]).encode() + data)

@@ -1,0 +1,179 @@
+"""The `compile` and `cache` commands, on the stand-in compiler."""
+
+import errno
+import json
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from neuron_mixtral import NeuronMixtralError
+from neuron_mixtral.building import build_artifact
+from neuron_mixtral.compile.cache import Cache
+from neuron_mixtral.compile.neuronx_cc import compiler_flags
+from neuron_mixtral.hardware import CHIPS, find_instance
+from neuron_mixtral.settings import Options
+from tests import commands, models
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compile_(sdk, mixtral, tmp_path, cache):
+    def run(*flags, source=mixtral.path, target="inf2"):
+        where = "--output", tmp_path / "artifact", "--cache-dir", cache, "--target", target
+        return commands.run("compile", source, *commands.SMALL, *where, *flags)
+
+    return run
+
+
+def test_only_what_is_new_is_lowered_or_compiled(sdk, compile_, lowerer, tmp_path, monkeypatch):
+    lower = mock.Mock(wraps=lowerer.lower)
+    monkeypatch.setattr(lowerer, "lower", lower)
+
+    def work(*flags, **where):
+        before = lower.call_count, len(sdk())
+        assert compile_(*flags, **where).status == 0
+        return lower.call_count - before[0], len(sdk()) - before[1]
+
+    assert work() == (2, 2)
+    assert work() == (0, 0)
+    fine_tune = models.random_model(tmp_path / "tuned", seed=1, rope_theta=5e4, eos_token_id=7)
+    assert work(source=fine_tune.path) == (0, 0)
+    assert work("--batch-size", "1,3") == (1, 1)
+    assert work(target="trn3") == (0, 2)
+    monkeypatch.setenv("NEURON_CC_FLAGS", "-O2")
+    assert work() == (0, 2)
+    assert "-O2" in sdk()[-1] and "-O1" not in sdk()[-1]
+    monkeypatch.setenv("STAND_IN_VERSION", "9.9")
+    assert work() == (0, 2)
+
+
+def test_compiling_needs_no_weights(compile_, mixtral, tmp_path):
+    config = json.loads((mixtral.path / "config.json").read_text())
+    source = models.config_only(tmp_path / "model", config)
+    [record] = compile_("--json", "--max-length", "32,96", source=source).records()
+    manifest = json.loads((tmp_path / "artifact/manifest.json").read_text())
+    shapes = [(g["batch"], g["width"], g["context"]) for g in manifest["graphs"]]
+    assert shapes == [(3, 1, 32), (3, 1, 96), (1, 16, 32), (1, 16, 96)]
+    assert len(record["graphs"]) == 4
+    assert (manifest["target"], manifest["compiler_version"]) == ("inf2", "0.0.stand-in")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("fail", "exited with status 70(.|\n)*NCC_EVRF001"),
+        ("kill", "killed by signal 9: the host most likely ran out of memory"),
+        ("nothing", "succeeded but wrote no NEFF"),
+    ],
+)
+def test_a_failed_compile_names_its_log_and_keeps_the_rest(
+    sdk, compile_, tmp_path, monkeypatch, fault, message
+):
+    monkeypatch.setenv("STAND_IN_FAULT", fault)
+    error = compile_("--jobs", "1").error()
+    assert re.search(f"graph b1-w16-c96: neuronx-cc .*{message}", error)
+    assert "detailed log" in Path(re.search(r"Its log is (\S+)", error)[1]).read_text()
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
+    monkeypatch.delenv("STAND_IN_FAULT")
+    assert compile_().status == 0
+    assert len(sdk()) == 3
+
+
+def test_two_compiles_at_once_build_each_graph_once(sdk, compile_, mixtral, tmp_path, cache):
+    assert compile_("--hlo-only").status == 0
+    options, instance = Options(3, 96, 16, dtype="float32"), find_instance(None, "inf2")
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(
+            lambda name: build_artifact(
+                mixtral.path, tmp_path / name, options, instance, Cache(cache)
+            ),
+            "ab",
+        )
+    assert len(sdk()) == 2
+    for bucket, graph in first.graphs.items():
+        assert graph.neff.read_bytes() == second.graphs[bucket].neff.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["graph.neff", "graph.hlo", "entry.json"])
+def test_a_corrupt_cache_entry_is_built_again(compile_, tmp_path, cache, caplog, name):
+    assert compile_().status == 0
+    manifest = (tmp_path / "artifact/manifest.json").read_text()
+    damaged = next(cache.rglob(name))
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    assert compile_().status == 0
+    assert "is damaged; building it again" in caplog.text
+    assert (tmp_path / "artifact/manifest.json").read_text() == manifest
+
+
+@pytest.mark.parametrize(("warm", "message"), [(False, "to the cache"), (True, "artifact")])
+def test_a_full_disk_leaves_nothing_half_written(compile_, tmp_path, cache, warm, message):
+    if warm:
+        assert compile_().status == 0
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.json")}
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with mock.patch("os.fsync", side_effect=full):
+        assert re.search(f"cannot write .*{message}.*No space left", compile_().error())
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.json")} == before
+    assert not list(tmp_path.rglob("*partial*"))
+
+
+def test_weights_that_cannot_fit_the_disk_are_refused_first(sdk, compile_, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=1000))
+    assert "GB free" in compile_("--with-weights").error()
+    assert sdk() == []
+
+
+def test_a_folder_with_other_files_is_never_replaced(compile_, tmp_path):
+    assert compile_().status == 0
+    (tmp_path / "artifact/notes.txt").write_text("mine")
+    assert "holds other files, such as notes.txt" in compile_().error()
+    assert (tmp_path / "artifact/notes.txt").read_text() == "mine"
+
+
+def test_with_no_compiler_the_message_gives_the_install_command(compile_, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if Path(commands.COMMAND[0]).with_name("neuronx-cc").exists():
+        pytest.skip("neuronx-cc is installed")
+    assert "--extra-index-url https://pip.repos.neuron.amazonaws.com" in compile_().error()
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.0.1")
+    assert "empty placeholder" in compile_().error()
+
+
+def test_flags_from_the_environment(caplog):
+    given = "--tensorizer-options='--a --b=2' --cache_dir /x --model-type generic --target=trn2"
+    assert compiler_flags(CHIPS["trn2"], given) == (
+        *("--auto-cast=none", "--enable-saturate-infinity", "-O1", "--logical-nc-config=2"),
+        *("--tensorizer-options=--a --b=2", "--model-type", "generic"),
+    )
+    assert "--cache_dir in NEURON_CC_FLAGS does not apply" in caplog.text
+    for flags, message in (("--lnc=2", "set by neuron-mixtral, to 1"), ("'", "cannot read")):
+        with pytest.raises(NeuronMixtralError, match=message):
+            compiler_flags(CHIPS["inf2"], flags)
+
+
+def test_the_cache_is_listed_and_pruned(compile_, cache):
+    def listed():
+        return commands.run("cache", "--cache-dir", cache, "--json").records()[0]
+
+    def prune(*flags):
+        return commands.run("cache", "prune", "--cache-dir", cache, "--json", *flags).records()[0]
+
+    assert compile_().status == 0
+    assert sorted(entry["kind"] for entry in listed()) == ["hlo", "hlo", "neff", "neff"]
+    assert "b3-w1-c96" in commands.run("cache", "--cache-dir", cache).out
+    assert "say what to remove" in commands.run("cache", "prune", "--cache-dir", cache).error()
+    oldest = listed()[0]
+    os.utime(cache / oldest["kind"] / oldest["key"], (0, 0))
+    assert prune("--older-than", "30") == {"removed": 1, "freed_bytes": oldest["bytes"]}
+    assert prune("--max-size", str((sum(e["bytes"] for e in listed()) - 1) / 1e9))["removed"] == 1
+    assert prune("--all")["removed"] == 2
+    assert listed() == []

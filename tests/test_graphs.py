@@ -1,0 +1,118 @@
+"""Lowered graphs: Neuron's rules, real sizes, and what `sim` checks."""
+
+import os
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from neuron_mixtral import NeuronMixtralError
+from neuron_mixtral.checkpoint.families import read_config
+from neuron_mixtral.compile import hlo, rules
+from neuron_mixtral.compile.lowering import Lowerer
+from neuron_mixtral.model.program import StepProgram
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.settings import Settings
+from neuron_mixtral.step import Bucket, Row, Step
+from tests import models
+
+CONFIG = read_config({"model_type": "mixtral", **models.SMALL})
+PROGRAM = StepProgram.of(Layout(CONFIG, Settings((3,), (32,), tp_degree=2)), Bucket(1, 4, 32))
+
+
+def test_real_sizes_lower_from_a_config_in_under_three_gigabytes():
+    sizes = [(models.REAL_8X7B, ranks) for ranks in (8, 12, 24, 32)]
+    sizes += [(models.REAL_8X22B, ranks) for ranks in (24, 32)]
+    with closing(Lowerer()) as lowerer:
+        for config, ranks in sizes:
+            layout = Layout(read_config(config), Settings(tp_degree=ranks))
+            for bucket in (Bucket(4, 1, 2048), Bucket(1, 512, 2048)):
+                module = hlo.parse(lowerer.lower(StepProgram.of(layout, bucket)).hlo)
+                opcodes = [instruction.opcode for instruction in hlo.entry(module).instructions]
+                assert opcodes.count("all-reduce") == 2 * layout.config.layers
+                assert len(module.input_output_alias.entries) == 2 * layout.config.layers
+        with open(f"/proc/{lowerer._child.pid}/status") as status:
+            peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+    assert peak * 1024 < 2e9  # which leaves the command's own process a gigabyte
+
+
+def first(module, opcode):
+    return next(i for i in hlo.entry(module).instructions if i.opcode == opcode)
+
+
+def _read_after_update(module):
+    entry = hlo.entry(module)
+    entry.instructions.add(opcode="copy", id=10**6, operand_ids=[hlo.root(entry).operand_ids[-1]])
+
+
+def _drop_collectives(module):
+    for instruction in hlo.entry(module).instructions:
+        if instruction.opcode in rules.COLLECTIVES:
+            instruction.opcode = "copy"
+
+
+def _accumulate(module):
+    first(module, "scatter").called_computation_ids[:] = first(
+        module, "all-reduce"
+    ).called_computation_ids
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda m: setattr(first(m, "add"), "opcode", "sort"), "opcode sort is not accepted"),
+        (lambda m: setattr(first(m, "add").shape, "element_type", hlo.S64), "type int64"),
+        (lambda m: setattr(first(m, "dot").shape, "element_type", hlo.S32), "dot is not a float"),
+        (lambda m: setattr(first(m, "constant"), "opcode", "parameter"), "hidden parameters"),
+        (lambda m: setattr(first(m, "add"), "id", 2**32), "do not fit in 32 bits"),
+        (lambda m: m.input_output_alias.entries.pop(), "layers.1.values is not aliased"),
+        (lambda m: first(m, "all-reduce").replica_groups[0].replica_ids.pop(), "not all 2 ranks"),
+        (_drop_collectives, "has no collective"),
+        (_read_after_update, "read after its update"),
+        (_accumulate, "scatter accumulates"),
+    ],
+)
+def test_each_rule_catches_its_fault(lowerer, damage, message):
+    lowered = lowerer.lower(PROGRAM)
+    module = hlo.parse(lowered.hlo)
+    damage(module)
+    inputs = {name: PROGRAM.inputs()[name] for name in lowered.inputs}
+    with pytest.raises(NeuronMixtralError, match=message):
+        rules.check("g", hlo.serialize(module), inputs, lowered.outputs, 2)
+
+
+def test_the_bytes_are_the_same_with_torch_neuronx_installed(lowerer, tmp_path, monkeypatch):
+    for package in ("torch_neuronx", "libneuronxla"):
+        (tmp_path / f"{package}.py").write_text("import os\nos._exit(42)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XLA_USE_BF16", "1")
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    unguarded = subprocess.run([sys.executable, "-c", "import torch_xla"], env=environment)
+    assert unguarded.returncode == 42
+    with closing(Lowerer()) as fresh:
+        assert fresh.lower(PROGRAM) == lowerer.lower(PROGRAM)
+
+
+@pytest.mark.parametrize(
+    "row", [Row(0, 0, [211, 1]), Row(0, 0, [-1, 1]), Row(3, 0, [1, 1]), Row(0, 95, [1, 1])], ids=str
+)
+def test_sim_fails_on_an_index_out_of_range(mixtral, row):
+    with mixtral.load(backend="sim") as model:
+        runner = model._worker.engine.runner
+        with pytest.raises(NeuronMixtralError, match="index out of range in"):
+            runner.launch(Step([row], runner.buckets[-1]))()
+
+
+def test_the_cache_stops_growing_at_the_window(windowed):
+    def cache_bytes(backend, max_length):
+        with windowed.load(backend=backend, max_length=max_length) as model:
+            runner = model._worker.engine.runner
+            if backend == "torch":
+                return runner.keys.nbytes + runner.values.nbytes
+            arrays = runner._device._arrays
+            return sum(arrays[name].nbytes for name in arrays if name.endswith(("keys", "values")))
+
+    assert cache_bytes("torch", 4) < cache_bytes("torch", 8) == cache_bytes("torch", 4000)
+    # Keys and values, 2 layers, 3 slots, the window and a scratch cell, 2 heads of 16 floats.
+    assert cache_bytes("sim", 96) == cache_bytes("sim", 4000) == 2 * 2 * 3 * (8 + 1) * 2 * 16 * 4
