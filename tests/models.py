@@ -1,5 +1,6 @@
 """Random models saved by transformers, which is also the reference for their answers."""
 
+import copy
 import json
 import random
 import shutil
@@ -9,12 +10,16 @@ from pathlib import Path
 import mistral_common
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from neuron_mixtral import NeuronMixtral
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCEPIECE = Path(mistral_common.__file__).parent / "data" / "tokenizer.model.v1"
+SENTENCEPIECE_V3 = SENTENCEPIECE.with_name("mistral_instruct_tokenizer_240323.model.v3")
+_FRAGMENTS = [*"aeinst   \n\t.,'-=0179éß鑫\U0001f999", "the", "ing", "'ll", "The", "\r\n", "  "]
+TEXTS = st.lists(st.sampled_from(_FRAGMENTS), min_size=1, max_size=40).map("".join)
 
 # Like Mixtral's first template, this has no system role and insists on alternating turns.
 TEMPLATE = (
@@ -87,7 +92,7 @@ class Saved:
             assert list(top.values()) == pytest.approx(row[list(top)].tolist(), abs=tolerance)
 
 
-def random_model(folder, family="mixtral", seed=0, **overrides):
+def random_model(folder, family="mixtral", seed=0, spread=0.15, **overrides):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(family, **{**SMALL, **overrides})
@@ -95,9 +100,20 @@ def random_model(folder, family="mixtral", seed=0, **overrides):
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():  # far from the usual small start, so that every part changes the answer
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+            parameter.normal_(1.0 if "norm" in name else 0.0, spread)
     model.save_pretrained(folder)
     return Saved(folder, model)
+
+
+def rounded_to_int8(saved):
+    """The reference with its matrices rounded by torch's own per-channel quantiser."""
+    reference = copy.deepcopy(saved.reference)
+    for name, weight in reference.state_dict().items():
+        if weight.dim() > 1 and not name.endswith(("embed_tokens.weight", ".gate.weight")):
+            rows = weight.view(-1, weight.shape[-1])
+            scale, zero = rows.abs().amax(-1) / 127, torch.zeros(len(rows), dtype=torch.int32)
+            rows.copy_(torch.fake_quantize_per_channel_affine(rows, scale, zero, 0, -127, 127))
+    return Saved(saved.path, reference)
 
 
 def trained_model(name):
@@ -106,8 +122,8 @@ def trained_model(name):
     return Saved(name, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval())
 
 
-def add_mixtral_tokenizer(folder):
-    shutil.copy(SENTENCEPIECE, folder / "tokenizer.model")
+def add_mixtral_tokenizer(folder, file=SENTENCEPIECE):
+    shutil.copy(file, folder / "tokenizer.model")
     config = {
         "tokenizer_class": "LlamaTokenizer",
         "add_bos_token": True,

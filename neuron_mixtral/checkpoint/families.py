@@ -22,8 +22,34 @@ _DEFAULTS: dict[str, Raw] = {
     "granitemoe": {"num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 1.0},
     "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
     "llama": {},
+    "qwen2": {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
+    "qwen": {"seq_length": 8192, "use_dynamic_ntk": True, "use_logn_attn": True},
 }
-_WINDOWED = ("mixtral", "mistral")
+# Our keys, and what the first Qwen has called them.
+_QWEN_KEYS = {
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "intermediate_size": "ffn_hidden_size",
+    "max_position_embeddings": "n_positions",
+    "head_dim": "kv_channels",
+    "rms_norm_eps": "layer_norm_epsilon",
+    "rope_theta": "rotary_emb_base",
+}
+# Our keys, and those of Mistral's params.json.
+_NATIVE_KEYS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "dim",
+    "intermediate_size": "hidden_dim",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+    "num_key_value_heads": "n_kv_heads",
+    "head_dim": "head_dim",
+    "rms_norm_eps": "norm_eps",
+    "sliding_window": "sliding_window",
+    "max_position_embeddings": "max_seq_len",
+    "quantization_config": "quantization",
+}
 
 
 def read_config(raw: Raw) -> ModelConfig:
@@ -33,6 +59,8 @@ def read_config(raw: Raw) -> ModelConfig:
             f"model_type {validation.brief(family)} is not supported; "
             f"the supported ones are {', '.join(_DEFAULTS)}"
         )
+    if family == "qwen":
+        raw = {**raw, **{ours: raw[old] for ours, old in _QWEN_KEYS.items() if old in raw}}
     raw = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, **_DEFAULTS[family], **raw}
     _refuse_unsupported(raw)
 
@@ -45,7 +73,8 @@ def read_config(raw: Raw) -> ModelConfig:
     hidden, heads = count("hidden_size"), count("num_attention_heads")
     head_dim = count("head_dim", hidden // heads)
     is_sparse, is_granite = "num_local_experts" in _DEFAULTS[family], family == "granitemoe"
-    has_window = family in _WINDOWED and raw.get("sliding_window") is not None
+    is_first_qwen = family == "qwen"
+    rescales = is_first_qwen and (raw["use_dynamic_ntk"] or raw["use_logn_attn"])
     theta, scaling = _rope(raw)
     pad_id = _field(raw, "pad_token_id", -1, validation.integer, -1)
     return ModelConfig(
@@ -56,11 +85,12 @@ def read_config(raw: Raw) -> ModelConfig:
         heads=heads,
         kv_heads=count("num_key_value_heads", heads),
         head_dim=head_dim,
-        ffn_size=count("intermediate_size"),
+        ffn_size=count("intermediate_size") // (2 if is_first_qwen else 1),  # it counts both halves
         experts=count("num_local_experts") if is_sparse else 1,
         experts_per_token=count("num_experts_per_tok") if is_sparse else 1,
         norm_eps=_field(raw, "rms_norm_eps", None, validation.number, 0),
-        sliding_window=count("sliding_window") if has_window else None,
+        sliding_window=count("sliding_window") if _has_window(raw) else None,
+        qkv_bias=family in ("qwen", "qwen2"),
         attention_scale=scalar("attention_multiplier") if is_granite else head_dim**-0.5,
         embedding_scale=scalar("embedding_multiplier") if is_granite else 1.0,
         residual_scale=scalar("residual_multiplier") if is_granite else 1.0,
@@ -69,8 +99,31 @@ def read_config(raw: Raw) -> ModelConfig:
         rope_scaling=scaling,
         tied_embeddings=_field(raw, "tie_word_embeddings", False, validation.boolean),
         trained_positions=_field(raw, "max_position_embeddings", 0, validation.integer, 0) or None,
+        position_limit=count("seq_length") if rescales else None,
         eos_token_ids=eos_ids(raw),
         pad_token_id=pad_id if pad_id >= 0 else None,
+    )
+
+
+def read_native_config(params: Raw) -> ModelConfig:
+    """From Mistral's params.json."""
+    raw = {ours: params.get(theirs) for ours, theirs in _NATIVE_KEYS.items()}
+    experts = params.get("moe") or {}
+    if not isinstance(experts, Mapping):
+        raise CheckpointError(f"moe in params.json is not an object: {validation.brief(experts)}")
+    for key in ("use_scaled_rope", "yarn", "vision_encoder", "lora"):
+        if params.get(key):
+            raise CheckpointError(f"{key} in params.json is not supported")
+    return read_config(
+        {
+            **raw,
+            "model_type": "mixtral" if experts else "mistral",
+            "num_local_experts": experts.get("num_experts"),
+            "num_experts_per_tok": experts.get("num_experts_per_tok"),
+            # The first releases state none: only Mistral-7B-v0.1 has a window, and it has 1e4.
+            "rope_theta": params.get("rope_theta") or (1e4 if raw["sliding_window"] else 1e6),
+            "eos_token_id": 2,
+        }
     )
 
 
@@ -88,6 +141,21 @@ def _field(raw: Raw, key: str, default: Any, rule: Callable[..., Any], *bounds: 
     return rule(CheckpointError, f"the config's {key}", value, *bounds)
 
 
+def _has_window(raw: Raw) -> bool:
+    if raw.get("sliding_window") is None:
+        return False
+    if raw["model_type"] != "qwen2" or not raw.get("use_sliding_window"):
+        return raw["model_type"] in ("mixtral", "mistral")
+    layers = _field(raw, "num_hidden_layers", None, validation.integer, 1)
+    first = _field(raw, "max_window_layers", None, validation.integer, 0)
+    windowed = {layer >= first for layer in range(layers)}
+    if isinstance(raw.get("layer_types"), list):
+        windowed = {kind == "sliding_attention" for kind in raw["layer_types"]}
+    if len(windowed) != 1:
+        raise CheckpointError("use_sliding_window on only some of the layers is not supported")
+    return windowed.pop()
+
+
 def _refuse_unsupported(raw: Raw) -> None:
     supported = {
         "hidden_act": ("silu", "swish"),
@@ -95,6 +163,9 @@ def _refuse_unsupported(raw: Raw) -> None:
         "mlp_bias": (False,),
         "partial_rotary_factor": (1,),
         "quantization_config": (),
+        "rotary_pct": (1,),
+        "no_bias": (True,),
+        "scale_attn_weights": (True,),
     }
     for key, values in supported.items():
         if raw.get(key) is not None and raw[key] not in values:

@@ -65,3 +65,66 @@ HUB = _under(
         "mlp.down_proj.weight",
     ],
 )
+
+# The first Qwen numbers its feed-forward matrices unlike Mixtral: w2 is the gate.
+QWEN = _under(
+    "", embedding="transformer.wte.weight", norm="transformer.ln_f.weight", head="lm_head.weight"
+) | _under(
+    "transformer.h.{layer}.",
+    attention_norm="ln_1.weight",
+    **{role: Stored("attn.c_attn.weight", part, 3) for part, role in enumerate("qkv")},
+    **{f"{role}_bias": Stored("attn.c_attn.bias", part, 3) for part, role in enumerate("qkv")},
+    out="attn.c_proj.weight",
+    ffn_norm="ln_2.weight",
+    gate="mlp.w2.weight",
+    up="mlp.w1.weight",
+    down="mlp.c_proj.weight",
+)
+
+NATIVE = _under(
+    "", embedding="tok_embeddings.weight", norm="norm.weight", head="output.weight"
+) | _under(
+    "layers.{layer}.",
+    attention_norm="attention_norm.weight",
+    q=Stored("attention.wq.weight", adjacent_pairs=True),
+    k=Stored("attention.wk.weight", adjacent_pairs=True),
+    v="attention.wv.weight",
+    out="attention.wo.weight",
+    ffn_norm="ffn_norm.weight",
+    router="feed_forward.gate.weight",
+    gate=["feed_forward.experts.{expert}.w1.weight", "feed_forward.w1.weight"],
+    up=["feed_forward.experts.{expert}.w3.weight", "feed_forward.w3.weight"],
+    down=["feed_forward.experts.{expert}.w2.weight", "feed_forward.w2.weight"],
+)
+
+
+def _gguf_attention(kind: str) -> dict[str, list[str | Stored]]:
+    suffix = "" if kind == "weight" else "_bias"
+    return {
+        role + suffix: [f"attn_{role}.{kind}", Stored(f"attn_qkv.{kind}", part, 3)]
+        for part, role in enumerate("qkv")
+    }
+
+
+def _gguf_ffn(role: str) -> list[str | Stored]:
+    """Merged experts, the tensor for each that files had until April 2024, and dense."""
+    return [f"ffn_{role}_exps.weight", f"ffn_{role}.{{expert}}.weight", f"ffn_{role}.weight"]
+
+
+GGUF = _under(
+    "", embedding="token_embd.weight", norm="output_norm.weight", head="output.weight"
+) | _under(
+    "blk.{layer}.",
+    attention_norm="attn_norm.weight",
+    **_gguf_attention("weight"),
+    **_gguf_attention("bias"),
+    out="attn_output.weight",
+    ffn_norm="ffn_norm.weight",
+    router="ffn_gate_inp.weight",
+    gate=[*_gguf_ffn("gate"), Stored("ffn_gate_up_exps.weight", 0, 2)],
+    up=[*_gguf_ffn("up"), Stored("ffn_gate_up_exps.weight", 1, 2)],
+    down=_gguf_ffn("down"),
+)
+GGUF_PAIRED = GGUF | {
+    role: [place._replace(adjacent_pairs=True) for place in GGUF[role]] for role in "qk"
+}

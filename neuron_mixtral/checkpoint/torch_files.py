@@ -1,7 +1,9 @@
 """Readers for weights that torch saved, whole or in shards."""
 
+import zipfile
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -57,3 +59,36 @@ class SafetensorsReader:
         # Opened for each tensor: a file kept mapped would count all its pages against us.
         with safe_open(self._homes[name], "pt") as file:
             return file.get_tensor(name)
+
+
+class BinReader:
+    """Pickles, read by torch's loader that builds tensors and runs nothing else."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._homes: dict[str, Path] = {}
+        self._held: tuple[Path, dict[str, Tensor]] | None = None
+        for path in files:
+            for name, tensor in self._open(path).items():
+                if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+                    raise CheckpointError(f"{name} in {path} is not a floating-point tensor")
+                self.shapes[name], self._homes[name] = tuple(tensor.shape), path
+
+    def read(self, name: str) -> Tensor:
+        return self._open(self._homes[name])[name].detach()
+
+    def _open(self, path: Path) -> dict[str, Tensor]:
+        """A zip is mapped anew for each tensor. The format before torch 1.6 is read whole."""
+        if self._held and self._held[0] == path:
+            return self._held[1]
+        self._held, is_zip = None, zipfile.is_zipfile(path)
+        try:
+            tensors = dict(torch.load(path, "cpu", weights_only=True, mmap=is_zip))
+        except Exception as fault:  # unpickling can raise anything
+            raise CheckpointError(
+                f"{path} ({path.stat().st_size:,} bytes) is truncated or damaged, or holds more "
+                f"than tensors: {type(fault).__name__}"
+            ) from fault
+        self._held = None if is_zip else (path, tensors)
+        return tensors

@@ -1,0 +1,88 @@
+"""A GGUF file, or the parts of a split one: metadata, and tensors decoded by the `gguf` package."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from neuron_mixtral.errors import CheckpointError
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+
+class _Place(NamedTuple):
+    path: Path
+    offset: int
+    size: int
+    type: Type
+
+
+def part_names(path: Path) -> list[Path]:
+    """Every part of the model that `path` belongs to, whether or not it exists."""
+    if not (match := _PART.fullmatch(path.name)):
+        return [path]
+    stem, _, count = match.groups()
+    return [path.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
+
+
+class GgufReader:
+    def __init__(self, path: Path) -> None:
+        self.files = part_names(path) or [path]
+        if missing := [part.name for part in self.files if not part.exists()]:
+            raise CheckpointError(
+                f"{len(missing)} of {len(self.files)} parts are missing from {path.parent}: "
+                + ", ".join(missing[:5])
+            )
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, _Place] = {}
+        self.metadata, *_ = [self._index(part) for part in self.files]  # the first has the model's
+
+    def _index(self, path: Path) -> dict[str, Any]:
+        try:
+            reader = gguf.GGUFReader(path)
+            metadata = {name: field.contents() for name, field in reader.fields.items()}
+        except (ValueError, IndexError, KeyError, OSError, OverflowError) as fault:
+            if "GGMLQuantizationType" in str(fault):
+                raise CheckpointError(
+                    f"{path} has an unknown quantisation type ({fault}); a newer gguf package "
+                    "may know it"
+                ) from fault
+            raise CheckpointError(
+                f"{path} ({path.stat().st_size:,} bytes) is truncated or is not GGUF: {fault}"
+            ) from fault
+        if reader.byte_order != "I":
+            raise CheckpointError(f"{path} is in the other byte order, which is not supported")
+        stated = metadata.get("split.no", 0) + 1, metadata.get("split.count") or 1
+        if stated != (self.files.index(path) + 1, len(self.files)):
+            raise CheckpointError(
+                "{} is part {} of {}, but its name does not say so".format(path, *stated)
+            )
+        for tensor in reader.tensors:
+            _require_decodable(tensor.name, tensor.tensor_type)
+            place = _Place(path, int(tensor.data_offset), int(tensor.n_bytes), tensor.tensor_type)
+            self._places[tensor.name] = place
+            self.shapes[tensor.name] = tuple(reversed(tensor.shape.tolist()))
+        return metadata
+
+    def read(self, name: str) -> Tensor:
+        # Not through the reader's map of the file, whose pages would all count against us.
+        place, shape = self._places[name], self.shapes[name]
+        data = np.fromfile(place.path, np.uint8, place.size, offset=place.offset)
+        if place.type in _FLOATS:
+            return torch.from_numpy(data).view(_FLOATS[place.type]).reshape(shape)
+        return torch.from_numpy(gguf.dequantize(data.reshape(*shape[:-1], -1), place.type))
+
+
+def _require_decodable(name: str, type_: Type) -> None:
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[type_][1]), np.uint8), type_)
+    except NotImplementedError:
+        raise CheckpointError(
+            f"tensor {name} has quantisation type {type_.name}, which is not supported"
+        ) from None

@@ -1,0 +1,104 @@
+"""A model in GGUF: its config, tokenizer and chat template all come from the file's metadata."""
+
+from pathlib import Path
+from typing import Any
+
+from neuron_mixtral.checkpoint import families, names
+from neuron_mixtral.checkpoint.gguf_files import GgufReader
+from neuron_mixtral.checkpoint.location import Location
+from neuron_mixtral.checkpoint.tensors import Tensors
+from neuron_mixtral.checkpoint.tokenizer_files import reading
+from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.text import vocabularies
+from neuron_mixtral.text.tokenizer import Tokenizer
+
+_TABLES = {
+    "llama": names.GGUF_PAIRED,  # Mixtral and Mistral too
+    "granitemoe": names.GGUF_PAIRED,
+    "qwen2": names.GGUF,
+    "qwen": names.GGUF,
+}
+# config.json's keys, and GGUF's under the architecture's name.
+_KEYS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "max_position_embeddings": "context_length",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
+
+
+class GgufCheckpoint:
+    def __init__(self, location: Location, path: Path) -> None:
+        self.location, self._reader = location, GgufReader(path)
+        self._architecture = self._reader.metadata.get("general.architecture")
+        if self._architecture not in _TABLES:
+            raise CheckpointError(
+                f"the GGUF architecture {self._architecture!r} is not supported; "
+                f"the supported ones are {', '.join(_TABLES)}"
+            )
+        self.config = families.read_config(self._raw_config())
+        rotated = self._own("rope.dimension_count")
+        if rotated not in (None, self.config.head_dim):
+            raise CheckpointError(f"rotating only {rotated} of a head's values is not supported")
+
+    def tensors(self) -> Tensors:
+        return Tensors(self.config, self._reader, _TABLES[str(self._architecture)])
+
+    def tokenizer(self) -> Tokenizer | None:
+        field, model = self._vocabulary, self._vocabulary("model")
+        if model in (None, "none", "no_vocab"):
+            return None
+        with reading(self._reader.files[0]):
+            pieces, kinds = field("tokens"), field("token_type")
+            if model == "llama":
+                marks_start = field("add_space_prefix", True)
+                backend = vocabularies.sentencepiece(pieces, kinds, field("scores"), marks_start)
+            elif model == "gpt2":
+                split = field("pre", "qwen2" if "qwen" in str(self._architecture) else "default")
+                backend = vocabularies.byte_level(pieces, kinds, field("merges"), split)
+            else:
+                raise CheckpointError(f"its kind, {model!r}, is not supported")
+            if field("add_bos_token", model == "llama" or field("pre") in ("llama-bpe", "tekken")):
+                vocabularies.begin_texts_with(backend, field("bos_token_id", 1))
+            roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"}
+            ids = {role: field(f"{name}_token_id") for role, name in roles.items()}
+            special = {role: pieces[id_] for role, id_ in ids.items() if id_ is not None}
+        return Tokenizer(backend, special, self._reader.metadata.get("tokenizer.chat_template"))
+
+    def _own(self, key: str) -> Any:
+        return self._reader.metadata.get(f"{self._architecture}.{key}")
+
+    def _vocabulary(self, key: str, default: Any = None) -> Any:
+        return self._reader.metadata.get(f"tokenizer.ggml.{key}", default)
+
+    def _raw_config(self) -> dict[str, Any]:
+        raw = {ours: self._own(theirs) or None for ours, theirs in _KEYS.items()}
+        # The file holds float32. Read as the decimal that was meant, a model has the same graphs
+        # in every form.
+        raw = {k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in raw.items()}
+        family = self._architecture
+        if family == "llama":
+            family = "mixtral" if raw["num_local_experts"] else "mistral"
+        ends = (self._vocabulary(f"{name}_token_id") for name in ("eos", "eot", "eom"))
+        factor = self._own("rope.scaling.factor") or self._own("rope.scale_linear")
+        kind = self._own("rope.scaling.type") or "linear"
+        shapes = self._reader.shapes
+        return raw | {
+            "model_type": family,
+            "vocab_size": shapes.get("token_embd.weight", [None])[0],
+            "tie_word_embeddings": "output.weight" not in shapes,
+            "eos_token_id": [id_ for id_ in ends if id_ is not None],
+            "rope_theta": self._own("rope.freq_base") or 1e4,
+            "rope_scaling": {"type": kind, "factor": factor} if factor and kind != "none" else None,
+        }

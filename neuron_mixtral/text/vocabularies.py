@@ -1,0 +1,130 @@
+"""Builds a tokenizer from a bare vocabulary, for checkpoints that have no tokenizer.json."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+from tokenizers.models import BPE
+
+from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.text.tokenizer import byte_alphabet
+
+SPACE = "▁"
+_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
+_LETTERS, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _words(digits: str) -> str:
+    return (
+        rf"(?i:{_CONTRACTIONS})|{_LETTERS}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+    )
+
+
+# How text is cut into words before merging, by llama.cpp's names for the ways.
+_SPLITS: dict[str, list[str]] = {
+    "gpt-2": [_GPT2],
+    **{name: [r"\p{N}", _GPT2] for name in ("refact", "smollm", "starcoder")},
+    **{name: [_words(r"\p{N}{1,3}")] for name in ("llama-bpe", "llama3", "llama-v3")},
+    "qwen2": [_words(r"\p{N}")],
+    "tekken": [
+        rf"{_LETTERS}{_UPPER}*{_LOWER}+|{_LETTERS}{_UPPER}+{_LOWER}*|\p{{N}}"
+        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    ],
+}
+
+
+class Kind(IntEnum):
+    """SentencePiece's kinds of piece, which GGUF numbers alike."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+def sentencepiece(
+    pieces: Sequence[str], kinds: Sequence[int], scores: Sequence[float], marks_start: bool = True
+) -> tokenizers.Tokenizer:
+    ranks = {p: -s for p, k, s in zip(pieces, kinds, scores, strict=True) if k == Kind.NORMAL}
+    unknown = next((p for p, k in zip(pieces, kinds, strict=True) if k == Kind.UNKNOWN), None)
+    model = BPE(_ids(pieces), _merges(ranks), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    start = [normalizers.Prepend(SPACE)] if marks_start else []
+    backend.normalizer = normalizers.Sequence([*start, normalizers.Replace(" ", SPACE)])
+    spelling = decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", int(marks_start), 0)])
+    return _with_added(backend, pieces, kinds)
+
+
+def byte_level(
+    pieces: Sequence[str], kinds: Sequence[int], merges: Sequence[str] | None, split: str
+) -> tokenizers.Tokenizer:
+    """With no `merges`, a piece's place in the list is its priority, as in tiktoken."""
+    if split not in _SPLITS:
+        raise CheckpointError(
+            f"the pre-tokenizer {split!r} is not supported; these are: {', '.join(_SPLITS)}"
+        )
+    if merges is None:
+        pairs = _merges({p: id_ for id_, p in enumerate(pieces) if kinds[id_] == Kind.NORMAL})
+    else:
+        pairs = [merge.partition(" ")[::2] for merge in merges]
+    whole_words_first = merges is None or split == "tekken" or split.startswith("llama")
+    backend = tokenizers.Tokenizer(BPE(_ids(pieces), pairs, ignore_merges=whole_words_first))
+    if split == "qwen2":
+        backend.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return _with_added(backend, pieces, kinds)
+
+
+def printable(tokens: Sequence[bytes]) -> list[str]:
+    """Tokens as byte-level BPE spells them."""
+    letters = {byte: letter for letter, byte in byte_alphabet().items()}
+    return [token.decode("latin-1").translate(letters) for token in tokens]
+
+
+def begin_texts_with(backend: tokenizers.Tokenizer, token: int) -> None:
+    name = {"id": "bos", "ids": [token], "tokens": [backend.id_to_token(token)]}
+    backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[name])
+
+
+def _ids(pieces: Sequence[str]) -> dict[str, int]:
+    """Of two pieces that are spelled alike, the later is renamed, so that every id has a name."""
+    ids: dict[str, int] = {}
+    for id_, piece in enumerate(pieces):
+        ids[f"<duplicate {id_}>" if piece in ids else piece] = id_
+    return ids
+
+
+def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Every way to join two pieces into a third, lowest rank first.
+
+    Ties go to the longer left piece, which amounts to merging from the left.
+    """
+    found = [
+        (rank, -cut, piece[:cut], piece[cut:])
+        for piece, rank in ranks.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in ranks and piece[cut:] in ranks
+    ]
+    return [(left, right) for _, _, left, right in sorted(found)]
+
+
+def _with_added(
+    backend: tokenizers.Tokenizer, pieces: Sequence[str], kinds: Sequence[int]
+) -> tokenizers.Tokenizer:
+    backend.add_tokens(
+        [
+            AddedToken(piece, special=kind != Kind.USER_DEFINED, normalized=False)
+            for piece, kind in zip(pieces, kinds, strict=True)
+            if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        ]
+    )
+    return backend

@@ -1,0 +1,112 @@
+"""Writes GGUF as llama.cpp's converter does, with the gguf package's own table of names."""
+
+import json
+import re
+
+import gguf
+import sentencepiece
+import torch
+from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file
+
+
+def pair_rows(weight, heads):
+    """From transformers' rotary order to that of Mistral's own files and of llama.cpp."""
+    return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+
+
+def _tensors(folder, config, merged):
+    stored = {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
+    heads = {"q": config["num_attention_heads"], "k": config.get("num_key_value_heads")}
+    for name, tensor in stored.items():
+        if (match := re.search(r"\.([qk])_proj", name)) and config["model_type"] != "qwen2":
+            yield name, pair_rows(tensor, heads[match[1]])
+        elif name.endswith("input_linear.weight"):
+            layer = name.split(".")[2]
+            for role, half in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
+                yield f"blk.{layer}.ffn_{role}_exps.weight", half
+        elif match := re.fullmatch(
+            r"model\.layers\.(\d+)\..*\.experts\.(\d+)\.(w\d)\.weight", name
+        ):
+            layer, expert, matrix = match.groups()
+            role = {"w1": "gate", "w2": "down", "w3": "up"}[matrix]
+            if not merged:
+                yield f"blk.{layer}.ffn_{role}.{expert}.weight", tensor
+            elif expert == "0":
+                count = config["num_local_experts"]
+                stack = [stored[name.replace("experts.0", f"experts.{e}")] for e in range(count)]
+                yield f"layers.{layer}.feed_forward.experts.{matrix}.weight", torch.stack(stack)
+        else:
+            yield name, tensor
+
+
+def _add_tokenizer(writer, folder):
+    if (folder / "tokenizer.model").exists():
+        model = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+        ids = range(model.vocab_size())
+        kinds = {2: model.is_unknown, 3: model.is_control, 6: model.is_byte}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([model.id_to_piece(i) for i in ids])
+        writer.add_token_scores([model.get_score(i) for i in ids])
+        writer.add_token_types([next((k for k in kinds if kinds[k](i)), 1) for i in ids])
+    elif (folder / "tokenizer.json").exists():
+        stored = json.loads((folder / "tokenizer.json").read_text())
+        added = {token["content"]: token["id"] for token in stored["added_tokens"]}
+        vocabulary = stored["model"]["vocab"] | added
+        pieces = sorted(vocabulary, key=vocabulary.get)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("refact")  # Granite's and SmolLM's
+        writer.add_token_list(pieces)
+        writer.add_token_types([3 if piece in added else 1 for piece in pieces])
+    else:
+        writer.add_tokenizer_model("none")
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def write_gguf(folder, path, kind=Type.F32, merged=True, split=0, edit=None):
+    """Convert the checkpoint in `folder`. Returns the first file's path."""
+    config = json.loads((folder / "config.json").read_text())
+    family = config["model_type"]
+    architecture = family if family in ("qwen2", "granitemoe") else "llama"
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
+    writer.add_name(family)
+    writer.add_file_type(
+        gguf.LlamaFileType[f"{'ALL' if kind == Type.F32 else 'MOSTLY'}_{kind.name}"]
+    )
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    for method, value in {
+        "vocab_size": config["vocab_size"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "block_count": config["num_hidden_layers"],
+        "feed_forward_length": config["intermediate_size"],
+        "head_count": config["num_attention_heads"],
+        "head_count_kv": config["num_key_value_heads"],
+        "rope_dimension_count": head_dim,
+        "layer_norm_rms_eps": config["rms_norm_eps"],
+        "rope_freq_base": config.get("rope_parameters", config)["rope_theta"],
+        "expert_count": config.get("num_local_experts"),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "attention_scale": config.get("attention_multiplier"),
+        "embedding_scale": config.get("embedding_multiplier"),
+        "residual_scale": config.get("residual_multiplier"),
+        "logit_scale": config.get("logits_scaling"),
+    }.items():
+        if value is not None:
+            getattr(writer, f"add_{method}")(value)
+    _add_tokenizer(writer, folder)
+
+    [key] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    table = gguf.get_tensor_name_map(key, config["num_hidden_layers"])
+    for name, tensor in _tensors(folder, config, merged):
+        name = table.get_name(name, try_suffixes=(".weight", ".bias")) or name
+        own = Type.F32 if tensor.dim() == 1 or "ffn_gate_inp" in name else kind
+        data = gguf.quantize(tensor.float().contiguous().numpy(), own)
+        writer.add_tensor(name, data, raw_dtype=own)
+    if edit:
+        edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
