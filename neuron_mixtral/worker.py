@@ -35,6 +35,10 @@ class Worker:
         return len(self._listeners)
 
     @property
+    def stopped(self) -> bool:
+        return not self._thread.is_alive()
+
+    @property
     def step_seconds(self) -> float:
         """How long the current step has taken so far."""
         began = self._step_began
@@ -92,6 +96,7 @@ class Worker:
             failure.__cause__ = fault
             self.abort(failure)
         finally:
+            self._step_began = None
             engine.runner.close()
 
     def _deliver(self, events: list[tuple[Request, Event]]) -> None:

@@ -46,7 +46,7 @@ def test_int8_makes_room(tmp_path, config, flags):
     [
         (("--instance", "inf2.24xlarge"), "--instance inf2.48xlarge --tp-degree 24"),
         (("--instance", "trn1.32xlarge", "--tp-degree", "24"), "1, 2, 8, 16, 32, not 24"),
-        (("--instance", "inf2.48xlarge", "--batch-size", "256"), "--batch-size 64"),
+        (("--instance", "inf2.48xlarge", "--batch-size", "256"), "--batch-size 32"),
         (("--instance", "inf2.24xlarge", "--target", "trn2"), "has inf2 chips"),
         (("--instance", "p5.48xlarge"), "instance must be one of"),
         ((), "name the hardware"),

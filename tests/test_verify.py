@@ -34,7 +34,11 @@ def test_every_rung_passes_on_the_stand_in_device(sdk, windowed, tmp_path, monke
 
 @pytest.mark.parametrize(
     ("opcode", "rung"),
-    [("scatter", "scatter"), ("all-reduce", "all-reduce, all-gather"), ("iota", "one layer")],
+    [
+        ("scatter", "scatter"),
+        ("all-reduce", "all-reduce, all-gather"),
+        ("concatenate", "one layer"),
+    ],
 )
 def test_the_first_rung_that_uses_a_broken_operation_fails(sdk, monkeypatch, opcode, rung):
     monkeypatch.setenv("STAND_IN_MISCOMPILE", opcode)

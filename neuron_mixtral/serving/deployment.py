@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from neuron_mixtral import files, planning
+from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
 from neuron_mixtral.checkpoint.location import SMALL_FILES
 from neuron_mixtral.checkpoint.source import Checkpoint
 from neuron_mixtral.compile.artifact import MANIFEST, Artifact
@@ -46,6 +47,7 @@ class Wishes:
 @dataclass(frozen=True)
 class Deployment:
     name: str
+    max_instances: int | None
     bucket: str
     prefix: str
     files: dict[str, Path]  # by their names under the prefix
@@ -107,7 +109,7 @@ def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
         "create_endpoint": {"EndpointName": wishes.name, "EndpointConfigName": version},
         **_scaling(wishes, artifact.settings.slots),
     }
-    return Deployment(wishes.name, wishes.bucket, prefix, contents, requests)
+    return Deployment(wishes.name, wishes.max_instances, wishes.bucket, prefix, contents, requests)
 
 
 def _check(wishes: Wishes) -> None:
@@ -142,6 +144,8 @@ def _instance(artifact: Artifact, name: str | None) -> Instance:
 def _checkpoint_files(checkpoint: Checkpoint) -> dict[str, Path]:
     """The files that loading reads, and so no code and no second copy of the weights."""
     weights, location = checkpoint.tensors().files, checkpoint.location
+    if isinstance(checkpoint, GgufCheckpoint):
+        return {path.name if len(weights) > 1 else "model.gguf": path for path in weights}
     small = [path for pattern in SMALL_FILES for path in location.folder.glob(pattern)]
     is_used = {path.name.partition("-")[0].partition(".")[0] for path in weights}
     small = [p for p in small if ".index." not in p.name or p.name.partition(".")[0] in is_used]

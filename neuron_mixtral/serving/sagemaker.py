@@ -39,9 +39,15 @@ class SageMaker:
         name = planned.name
         with self._explained(name):
             before = self._check_endpoint(name, update)
+            scaled = self._scaled_up_to(name) if before else None
+            if scaled and planned.max_instances is None:
+                raise DeployError(
+                    f"endpoint {name} autoscales: --max-instances {scaled} keeps it so, and "
+                    "--max-instances equal to --instances ends that"
+                )
             self._check_bucket(planned.bucket)
             deployment = fetch()
-            requests, scaled = deployment.requests, self._scaled_up_to(name) if before else None
+            requests = deployment.requests
             self._left.append(f"files under s3://{deployment.bucket}/{deployment.prefix}")
             upload(self._s3, deployment.bucket, deployment.prefix, deployment.files)
 
@@ -57,8 +63,7 @@ class SageMaker:
             if scaled and (is_changed or "put_scaling_policy" not in requests):
                 # SageMaker refuses most updates of a variant that is being scaled.
                 self._scaling.deregister_scalable_target(**scaling_target(name))
-                log.warning("Removed the endpoint's autoscaling, which reached %d", scaled)
-                self._left.append("no autoscaling")
+                self._left.append("the endpoint with its autoscaling removed")
             if before is None:
                 self._api.create_endpoint(**requests["create_endpoint"])
             elif is_changed:
@@ -99,7 +104,10 @@ class SageMaker:
         return self._settled(name)
 
     def _check_bucket(self, bucket: str) -> None:
-        headers = self._s3.head_bucket(Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]
+        try:
+            headers = self._s3.head_bucket(Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]
+        except self._s3.exceptions.ClientError as fault:
+            raise DeployError(f"cannot use bucket {bucket}: {fault}") from fault
         if (region := headers.get("x-amz-bucket-region", self.region)) != self.region:
             raise DeployError(f"bucket {bucket} is in {region}, but the endpoint in {self.region}")
 

@@ -69,7 +69,7 @@ def serve(settings: ServerSettings, name: str, load: Callable[[], "NeuronMixtral
     finally:
         http.should_exit = True
         thread.join(2)
-    if model._worker.step_seconds:  # Python's own exit would wait for that step
+    if not model._worker.stopped:  # Python's own exit would wait for that step
         sys.stdout.flush()
         os._exit(1)
 

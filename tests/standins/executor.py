@@ -6,9 +6,10 @@ import os
 
 import jax
 import numpy as np
-from jaxlib import _jax
+from jaxlib import _hlo, _jax
 
 from neuron_mixtral.backends.sim import cpu_devices
+from neuron_mixtral.compile import hlo
 
 
 @functools.lru_cache(32)
@@ -18,13 +19,13 @@ def _compiled(data, ranks):
     options.num_replicas = ranks
     options.device_assignment = _jax.DeviceAssignment.create(np.array([[d.id] for d in devices]))
     module, listed = _jax.mlir.hlo_to_stablehlo(data), _jax.DeviceList(tuple(devices))
-    shapes = _jax.XlaComputation(data).program_shape().parameter_shapes()
+    shapes = _hlo.XlaComputation(data).program_shape().parameter_shapes()
     return devices[0].client.compile_and_load(module, listed, options), shapes, devices
 
 
-def execute(hlo, size, ranks, table, count):
+def execute(graph, size, ranks, table, count):
     """`table` is the address of [ranks, count] addresses: a rank's inputs, then its outputs."""
-    executable, shapes, devices = _compiled(ctypes.string_at(hlo, size), ranks)
+    executable, shapes, devices = _compiled(ctypes.string_at(graph, size), ranks)
     addresses = np.frombuffer(ctypes.string_at(table, 8 * ranks * count), np.uint64)
     addresses = addresses.reshape(ranks, count).T.tolist()
     everywhere = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "rank"), jax.P())
@@ -45,12 +46,10 @@ def execute(hlo, size, ranks, table, count):
             data = np.asarray(part).tobytes()
             ctypes.memmove(address, data, len(data))
 
-    if os.environ.get("STAND_IN_MISCOMPILE") in _opcodes(ctypes.string_at(hlo, size)):
+    if os.environ.get("STAND_IN_MISCOMPILE") in _opcodes(ctypes.string_at(graph, size)):
         for copies in addresses[len(shapes) :]:
             ctypes.memset(copies[0], 0, 4)
 
 
 def _opcodes(data):
-    from neuron_mixtral.compile import hlo
-
     return {instruction.opcode for instruction in hlo.entry(hlo.parse(data)).instructions}

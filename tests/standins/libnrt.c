@@ -150,14 +150,16 @@ int nrt_tensor_allocate(int placement, int core, size_t size, const char *name, 
   REQUIRE(used[core] + size <= setting("STAND_IN_MEMORY", 1L << 34), RESOURCE);
   *out = malloc(sizeof **out);
   **out = (tensor_t){TENSOR, core, size, memset(malloc(size), 0xff, size)}; /* NaN in any float */
-  used[core] += size, live_handles++;
+  used[core] += size;
+  live_handles++;
   return OK;
 }
 
 void nrt_tensor_free(tensor_t **tensor) {
   if (state != OK || (*tensor)->kind != TENSOR) abort();
   free((*tensor)->data);
-  (*tensor)->kind = FREED, used[(*tensor)->core] -= (*tensor)->size, live_handles--;
+  used[(*tensor)->core] -= (*tensor)->size;
+  (*tensor)->kind = FREED, live_handles--;
   *tensor = NULL;
 }
 
