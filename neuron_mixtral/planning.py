@@ -39,13 +39,17 @@ class Plan:
         return self.instance.chip.bandwidth / self.read_per_token
 
 
-def weight_bytes_per_token(layout: Layout) -> int:
+def weight_bytes_read(layout: Layout, tokens: int) -> int:
+    """What one rank must read for a step of `tokens`, if no two choose the same expert."""
     config, total = layout.config, 0
+    chosen = min(config.experts, tokens * config.experts_per_token)
     for name, spec in layout.weight_specs().items():
         if role_of(name) in ("gate", "up", "down"):
-            total += spec.nbytes // config.experts * config.experts_per_token
-        else:  # of a table, one row
-            total += spec.nbytes // (spec.shape[0] if name in ("embedding", "rotary") else 1)
+            total += spec.nbytes // config.experts * chosen
+        elif name in ("embedding", "rotary"):
+            total += spec.nbytes // spec.shape[0] * tokens
+        else:
+            total += spec.nbytes
     return total
 
 
@@ -53,7 +57,7 @@ def plan(config: ModelConfig, settings: Settings, instance: Instance) -> Plan:
     layout = Layout(config, settings)
     unsharded = Layout(config, replace(settings, tp_degree=1)).weight_bytes
     padding = layout.weight_bytes - unsharded // settings.tp_degree
-    per_token = weight_bytes_per_token(layout)
+    per_token = weight_bytes_read(layout, 1)
     return Plan(instance, settings, layout.weight_bytes, padding, layout.cache_bytes, per_token)
 
 

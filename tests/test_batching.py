@@ -5,23 +5,18 @@ import random
 import zlib
 
 import pytest
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from neuron_mixtral.batching.admission import ADMISSIONS
 from neuron_mixtral.batching.buckets import bucket_list
-from neuron_mixtral.batching.scheduler import Scheduler
-from neuron_mixtral.batching.sequence import Sequence
-from neuron_mixtral.batching.slots import Slots
-from neuron_mixtral.engine import Engine, Request
 from neuron_mixtral.model import attention
 from neuron_mixtral.model.program import pack_rows, unpack_rows
-from neuron_mixtral.request import SamplingParams
 from neuron_mixtral.settings import Settings
 from neuron_mixtral.step import Sampled
-
-EOS = 0
+from tests.standins.runner import EOS, InstantRunner, drain, make_engine, submit
 
 
 def next_token(visible):
@@ -47,8 +42,6 @@ class HashRunner:
         self.cells = [(-1, 255)] * (shape.slots * (self.ring + 1))
 
     def launch(self, step):
-        import torch
-
         rows = step.rows
         assert len({row.slot for row in rows}) == len(rows)
         widest = max(len(row.tokens) for row in rows)
@@ -70,36 +63,6 @@ class HashRunner:
             assert 0 <= cell < len(self.cells)
             self.cells[cell] = tuple(entry)
         return lambda: results
-
-
-class InstantRunner:
-    overlaps = True
-
-    def __init__(self, shape):
-        self.buckets, self.steps = bucket_list(shape, shape.positions), []
-        self.ring, self.window = shape.positions, None
-
-    def launch(self, step):
-        self.steps.append(step)
-        return lambda: [Sampled(1, -1.0)] * len(step.rows)
-
-
-def make_engine(runner, shape, batching="continuous"):
-    slots = Slots(shape.slots, runner.ring, runner.window)
-    return Engine(runner, Scheduler(ADMISSIONS[batching], slots, shape.chunk_size, runner.buckets))
-
-
-def submit(engine, prompt, count, max_length=10_000):
-    params = SamplingParams(max_new_tokens=count)
-    request = Request(Sequence(prompt, params, [EOS], max_length), None)
-    engine.add(request)
-    return request
-
-
-def drain(engine):
-    while engine.busy:
-        engine.step()
-    return engine.counters.steps
 
 
 class Traffic(RuleBasedStateMachine):

@@ -2,15 +2,19 @@
 
 import json
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from neuron_mixtral import hardware
 from neuron_mixtral.cli.options import InstanceName, Json, ShapeFlags, Source, Target, flag_groups
 from neuron_mixtral.cli.tables import print_table
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.hardware import GIB
+from neuron_mixtral.hardware import GIB, Chip
+from neuron_mixtral.step import Bucket
 
 if TYPE_CHECKING:
+    from neuron_mixtral.graph_costs import StepCost
     from neuron_mixtral.planning import Plan
 
 _SIZES = ("weights", "padding", "cache", "headroom")
@@ -22,6 +26,9 @@ def plan(
     flags: ShapeFlags,
     instance: InstanceName = None,
     target: Target = None,
+    graphs: Annotated[
+        bool, Option("--graphs", help="Lower the graphs, and count what each makes a core do.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show what fits where, and the speed ceiling, from the config alone.
@@ -30,11 +37,15 @@ def plan(
     """
     options, chosen = flags.options(), hardware.find_instance(instance, target)
     from neuron_mixtral import planning
+    from neuron_mixtral.building import build_graphs
     from neuron_mixtral.checkpoint.source import open_checkpoint
     from neuron_mixtral.compile import artifact
+    from neuron_mixtral.compile.cache import Cache
+    from neuron_mixtral.graph_costs import step_costs
+    from neuron_mixtral.model.sharding import Layout
 
-    if artifact.is_artifact(source):
-        compiled = artifact.read(source, verify_files=False)
+    compiled = artifact.read(source, verify_files=graphs) if artifact.is_artifact(source) else None
+    if compiled:
         compiled.require_options(options)
         config, settings = compiled.config, compiled.settings
         options = replace(options, tp_degree=settings.tp_degree)
@@ -51,13 +62,23 @@ def plan(
 
     report: dict[str, Any] = {"modelled": True, "plans": [_record(each) for each in plans]}
     try:
-        if not as_json and plans:
+        if not as_json and plans and (chosen or not graphs):
             _print_plans(plans, planning.RESERVED_BYTES)
         if chosen:
             settings = planning.fit_to(chosen, config, settings, options.tp_degree)
             report["settings"] = asdict(settings)
             if not as_json:
                 print(f"\n`compile` would use: {settings}")
+        if graphs:
+            layout = Layout(config, settings)
+            found = compiled.graphs if compiled else build_graphs(layout, Cache(flags.cache_dir))
+            chip = (
+                chosen.chip if chosen else hardware.CHIPS[(compiled and compiled.target) or "inf2"]
+            )
+            costs = step_costs(layout, found)
+            report["graphs"] = [_graph_record(*item, chip) for item in costs.items()]
+            if not as_json:
+                _print_graphs(costs, chip, layout.ranks)
     finally:
         if as_json:
             print(json.dumps(report))
@@ -91,5 +112,35 @@ def _print_plans(plans: list["Plan"], reserved: int) -> None:
         f"Headroom is what is left after {reserved / GIB:.1f} GiB in reserve.\nThe ceiling is "
         "tokens/s at batch 1 if memory bandwidth were the only limit.\n",
         ["instance", "tp degree", *_SIZES, "fits", "ceiling"],
+        rows,
+    )
+
+
+def _graph_record(bucket: Bucket, step: "StepCost", chip: Chip) -> dict[str, Any]:
+    needed = {"needed_bytes": step.needed_bytes, "needed_operations": step.needed_operations}
+    return {**bucket._asdict(), **asdict(step.cost), **needed, "seconds": step.cost.seconds(chip)}
+
+
+def _print_graphs(costs: dict[Bucket, "StepCost"], chip: Chip, ranks: int) -> None:
+    rows = [
+        [
+            bucket,
+            f"{step.cost.memory_bytes / 1e9:.3f}",
+            f"{step.cost.memory_bytes / step.needed_bytes:.2f}",
+            f"{step.cost.memory_bytes_at_most / 1e9:.3f}",
+            f"{step.cost.operations / 1e9:.1f}",
+            f"{step.cost.operations / step.needed_operations:.2f}",
+            step.cost.all_reduces,
+            f"{step.cost.collective_bytes / 1e6:.2f}",
+            step.cost.host_bytes,
+            f"{step.cost.seconds(chip) * 1e3:.2f}",
+        ]
+        for bucket, step in costs.items()
+    ]
+    memory, arithmetic = ("GB", "x needed", "GB at most"), ("GFLOP", "x needed")
+    print_table(
+        f"\nModelled from the HLO, not measured: one step on one of {ranks} {chip.target} cores.\n"
+        '"At most" has every gather as a copy. The time is the roofline of these counts.\n',
+        ["graph", *memory, *arithmetic, "all-reduces", "collective MB", "host bytes", "ms"],
         rows,
     )

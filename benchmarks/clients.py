@@ -1,0 +1,36 @@
+"""A small asynchronous HTTP client. On two cores, a heavier one would be what is measured."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def send(url: str, body: bytes | None, path: str = "/invocations") -> Any:
+    """Gives the connection's reader and writer. HTTP/1.0, so a reply ends with its connection."""
+    host, port = url.removeprefix("http://").split(":")
+    reader, writer = await asyncio.open_connection(host, int(port))
+    head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.0\r\n"
+    writer.write(f"{head}Content-Length: {len(body or b'')}\r\n\r\n".encode() + (body or b""))
+    return reader, writer
+
+
+async def fetch(url: str, body: Any, path: str = "/invocations") -> tuple[int, bytes]:
+    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+    reader, writer = await send(url, data, path)
+    head, _, content = (await reader.read()).partition(b"\r\n\r\n")
+    writer.close()
+    return int(head.split()[1]), content
+
+
+async def in_turns(clients: int, work: Callable[[T], Awaitable[None]], jobs: Iterable[T]) -> None:
+    """Each client takes the next job as soon as it has finished one."""
+    remaining = iter(jobs)
+
+    async def client() -> None:
+        for job in remaining:
+            await work(job)
+
+    await asyncio.gather(*(client() for _ in range(clients)))

@@ -1,0 +1,126 @@
+"""What a graph makes one core do, counted from its HLO. A model: the compiler may do otherwise.
+
+Bytes of device memory:
+- a gather or slice of a parameter that feeds a product costs its own size, read once;
+- any other use of a parameter costs the whole of it, once;
+- a scatter into an aliased parameter costs its update;
+- an intermediate too large to stay on the chip costs a write and a read: nothing is fused.
+The upper bound also makes every gather and dynamic slice a copy: a write and a read more.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from neuron_mixtral.compile import hlo, rules
+from neuron_mixtral.compile.hlo import Message
+from neuron_mixtral.graph import Graph
+from neuron_mixtral.hardware import Chip
+
+# A third of a NeuronCore-v2's 24 MiB buffer, so that two operands and a result fit together.
+ON_CHIP_BYTES = 8 * 2**20
+# These change how values are addressed or read, and store nothing.
+_VIEWS = {"reshape", "transpose", "broadcast", "convert", "get-tuple-element"}
+_COPIES = {"gather", "dynamic-slice"}
+_PARTS = _COPIES | {"slice"}
+
+
+@dataclass(frozen=True)
+class Cost:
+    memory_bytes: int
+    memory_bytes_at_most: int
+    operations: int
+    all_reduces: int
+    collective_bytes: int
+    host_bytes: int
+
+    def seconds(self, chip: Chip) -> float:
+        """The roofline, with collectives free and reading hidden behind arithmetic."""
+        return max(self.memory_bytes / chip.bandwidth, self.operations / chip.operations)
+
+
+def graph_cost(graph: Graph, transferred: Collection[str]) -> Cost:
+    """`transferred` names the inputs and outputs that cross to or from the host at every step."""
+    entry = hlo.entry(hlo.parse(graph.hlo.read_bytes()))
+    instructions = hlo.by_id(entry.instructions)
+    shapes = [p.shape for p in hlo.parameters(entry)] + list(hlo.root(entry).shape.tuple_shapes)
+    named = zip([*graph.inputs, *graph.outputs], shapes, strict=True)
+    collectives = [i for i in entry.instructions if i.opcode in rules.COLLECTIVES]
+    copies = sum(hlo.nbytes(i.shape) for i in entry.instructions if i.opcode in _COPIES)
+    memory, stored_copies = _Memory(entry).total()
+    return Cost(
+        memory_bytes=memory,
+        memory_bytes_at_most=memory + 2 * (copies - stored_copies),
+        operations=sum(_operations(i, instructions) for i in entry.instructions),
+        all_reduces=sum(i.opcode == "all-reduce" for i in collectives),
+        collective_bytes=sum(hlo.nbytes(i.shape) for i in collectives),
+        host_bytes=sum(hlo.nbytes(shape) for name, shape in named if name in transferred),
+    )
+
+
+def _operations(instruction: Message, instructions: dict[int, Message]) -> int:
+    count = hlo.elements(instruction.shape)
+    if instruction.opcode in ("dot", "reduce"):
+        first = instructions[instruction.operand_ids[0]].shape
+        if instruction.opcode == "reduce":
+            return hlo.elements(first) - count
+        axes = instruction.dot_dimensions.lhs_contracting
+        return 2 * count * math.prod(first.dimensions[axis] for axis in axes)
+    return count if instruction.opcode in rules.ELEMENTWISE else 0
+
+
+class _Memory:
+    def __init__(self, entry: Message) -> None:
+        self._entry = entry
+        self._users: dict[int, list[Message]] = defaultdict(list)
+        for instruction in entry.instructions:
+            for operand in instruction.operand_ids:
+                self._users[operand].append(instruction)
+        self._sizes = {i.id: hlo.nbytes(i.shape) for i in entry.instructions}
+        self._in_place: set[int] = set()  # results that are a parameter's own memory
+
+    def total(self) -> tuple[int, int]:
+        """All the bytes, and the size of the gathers that were counted as intermediates."""
+        total = sum(map(self._parameter, hlo.parameters(self._entry)))
+        free = _VIEWS | {"parameter", "tuple", "slice"}
+        stored = [
+            i
+            for i in self._entry.instructions
+            if self._sizes[i.id] > ON_CHIP_BYTES
+            and i.opcode not in free
+            and i.id not in self._in_place
+        ]
+        total += 2 * sum(self._sizes[i.id] for i in stored)
+        return total, sum(self._sizes[i.id] for i in stored if i.opcode in _COPIES)
+
+    def _parameter(self, parameter: Message) -> int:
+        parts = updates = 0
+        is_read_whole = False
+        for source, user in self._uses(parameter, _VIEWS):
+            is_table = user.operand_ids[0] == source.id
+            if is_table and user.opcode == "scatter" and self._is_output(user):
+                updates += self._sizes[user.operand_ids[2]]
+                self._in_place.add(user.id)
+            elif is_table and user.opcode in _PARTS and self._feeds_products(user):
+                parts += self._sizes[user.id]
+                self._in_place.add(user.id)
+            else:
+                is_read_whole = True
+        return updates + parts + is_read_whole * self._sizes[parameter.id]
+
+    def _is_output(self, instruction: Message) -> bool:
+        return [user.id for user in self._users[instruction.id]] == [self._entry.root_id]
+
+    def _feeds_products(self, part: Message) -> bool:
+        # Joined slices are still read one by one. Their join counts as an intermediate.
+        uses = self._uses(part, _VIEWS | {"slice", "concatenate"})
+        return all(user.opcode == "dot" for _, user in uses)
+
+    def _uses(self, value: Message, through: set[str]) -> list[tuple[Message, Message]]:
+        """What consumes `value`, looking past some opcodes: each user, with its own operand."""
+        return [
+            use
+            for user in self._users[value.id]
+            for use in (self._uses(user, through) if user.opcode in through else [(value, user)])
+        ]
