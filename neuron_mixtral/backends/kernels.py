@@ -29,12 +29,29 @@ def _exp(x: f32) -> f32:
 
 
 @_serial
+def _address(panels: Array, at: int) -> int:
+    return np.int64(panels.ctypes.data) + np.int64(at) * panels.strides[0]
+
+
+@_serial
 def _product(
-    out: Array, column: int, x: Array, first: int, last: int, panels: Array, scales: Array, at: int
+    out: Array,
+    column: int,
+    x: Array,
+    first: int,
+    last: int,
+    panels: Array,
+    scales: Array,
+    at: int,
+    following: int,
 ) -> None:
     """Rows `first` to `last` of x, times panel `at`, into the same rows of `out` from `column`."""
-    for row in range(first, last, TILE):
-        tile(out, row, column, x, row, min(TILE, last - row), panels, at, panels.shape[1])
+    tiles = (last - first + TILE - 1) // TILE
+    size = (last - first + tiles - 1) // tiles  # even, as a tile of few tokens is bound by loads
+    depth = panels.shape[1]
+    tile(out, first, column, x, first, size, panels, at, depth, following)
+    for row in range(first + size, last, size):  # the panel is in the cache by now
+        tile(out, row, column, x, row, min(size, last - row), panels, at, depth, None)
     if len(scales):
         for row in range(first, last):
             results = out[row, column : column + PANEL]
@@ -47,7 +64,9 @@ def linear(x: Array, panels: Array, scales: Array) -> Array:
     """[T, in] to [T, out], with `out` rounded up to whole panels."""
     out = np.empty((len(x), len(panels) * PANEL), f32)
     for panel in prange(len(panels)):
-        _product(out, panel * PANEL, x, 0, len(x), panels, scales, panel)
+        _product(
+            out, panel * PANEL, x, 0, len(x), panels, scales, panel, _address(panels, panel + 1)
+        )
     return out
 
 
@@ -123,6 +142,17 @@ def _combine(outputs: Array, places: Array, weights: Array, width: int) -> Array
     return mixed
 
 
+@_serial
+def _task(task: int, chosen: Array, starts: Array, panels: int) -> tuple[int, int, int, int, int]:
+    """A task's column and rows, then its panel and the next task's.
+
+    Every thread takes the same panels of every expert, so uneven routing costs no balance.
+    """
+    panel, expert = task // len(chosen), chosen[task % len(chosen)]
+    then = chosen[(task + 1) % len(chosen)] * panels + (task + 1) // len(chosen)
+    return panel * PANEL, starts[expert], starts[expert + 1], expert * panels + panel, then
+
+
 @_threaded
 def mix_experts(
     x: Array,  # [T, H]
@@ -142,18 +172,15 @@ def mix_experts(
     inner, outer = len(gate) // experts, len(down) // experts
     gates = np.empty((len(grouped), inner * PANEL), f32)
     ups = np.empty((len(grouped), inner * PANEL), f32)
-    # Every thread takes the same panels of every expert, so uneven routing costs no balance.
     for task in prange(inner * len(chosen)):
-        panel, expert = np.int64(task) // len(chosen), chosen[np.int64(task) % len(chosen)]
-        first, last, at = starts[expert], starts[expert + 1], expert * inner + panel
-        _product(gates, panel * PANEL, grouped, first, last, gate, gate_scales, at)
-        _product(ups, panel * PANEL, grouped, first, last, up, up_scales, at)
-        _swiglu(gates, ups, panel * PANEL, first, last)
+        column, first, last, at, then = _task(np.int64(task), chosen, starts, inner)
+        _product(gates, column, grouped, first, last, gate, gate_scales, at, _address(up, at))
+        _product(ups, column, grouped, first, last, up, up_scales, at, _address(gate, then))
+        _swiglu(gates, ups, column, first, last)
     outputs = np.empty((len(grouped), outer * PANEL), f32)
     for task in prange(outer * len(chosen)):
-        panel, expert = np.int64(task) // len(chosen), chosen[np.int64(task) % len(chosen)]
-        first, last, at = starts[expert], starts[expert + 1], expert * outer + panel
-        _product(outputs, panel * PANEL, gates, first, last, down, down_scales, at)
+        column, first, last, at, then = _task(np.int64(task), chosen, starts, outer)
+        _product(outputs, column, gates, first, last, down, down_scales, at, _address(down, then))
     return _combine(outputs, places, weights, x.shape[1])
 
 
@@ -210,11 +237,11 @@ def _attend_head(
         for head in range(0, group, TILE):
             size = min(TILE, group - head)
             for panel in range((count + PANEL - 1) // PANEL):
-                tile(scores, head, panel * PANEL, queries, head, size, keys, panel, head_dim)
+                tile(scores, head, panel * PANEL, queries, head, size, keys, panel, head_dim, None)
             for member in range(head, head + size):
                 _softmax(scores[member, :count])
             for panel in range(len(values)):
-                tile(mixed, head, panel * PANEL, scores, head, size, values, panel, count)
+                tile(mixed, head, panel * PANEL, scores, head, size, values, panel, count, None)
         for head in range(group):
             for i in range(head_dim):
                 out[token, kv_head * group + head, i] = mixed[head, i]

@@ -21,7 +21,9 @@ _REGISTERS = 32 if _LANES == 16 or platform.machine() in ("arm64", "aarch64") el
 PANEL = 4 * _LANES
 # The most tokens whose sums, four registers each, fit beside the weights.
 TILE = 6 if _REGISTERS == 32 else 3
-_PREFETCH_BYTES = 4096
+# While one block of weights is multiplied, the next is fetched into the second-level cache, a row
+# from each of its pages in turn. A core draws half as much again from eight streams as from one.
+_BLOCK_BYTES, _STREAMS = 32768, 8
 
 _I8, _I16, _I32, _F16, _F32 = *map(ir.IntType, (8, 16, 32)), ir.HalfType(), ir.FloatType()
 
@@ -40,16 +42,18 @@ def _widen(builder: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
 
 
 @intrinsic
-def tile(typing, out, out_row, column, x, x_row, count, panels, panel, depth):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+def tile(typing, out, out_row, column, x, x_row, count, panels, panel, depth, following):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
     """For i < count <= TILE:
 
     out[out_row + i, column : column + PANEL] = x[x_row + i, :depth] @ panels[panel, :depth]
+
+    `following` is the address of the panel that will be read next, or None for no prefetching.
     """
     index = types.intp
-    signature = types.void(out, index, index, x, index, index, panels, index, index)
+    signature = types.void(out, index, index, x, index, index, panels, index, index, following)
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: list[ir.Value]) -> None:
-        out_, out_row, column, x_, x_row, count, panels_, panel, depth = arguments
+        out_, out_row, column, x_, x_row, count, panels_, panel, depth, following_ = arguments
         size, floats = count.type, _vector(_F32)
 
         def pointer(kind: Any, array: ir.Value, *indices: ir.Value) -> ir.Value:
@@ -62,6 +66,21 @@ def tile(typing, out, out_row, column, x, x_row, count, panels, panel, depth):  
                 cgutils.get_or_insert_function(builder.module, kind, name), operands
             )
 
+        def prefetch(weights: ir.Value, row: ir.Value) -> None:
+            row_bytes = PANEL * panels.dtype.bitwidth // 8
+            block = _BLOCK_BYTES // row_bytes
+            within = builder.urem(row, size(block))
+            stream = builder.mul(builder.urem(within, size(_STREAMS)), size(block // _STREAMS))
+            ahead = builder.add(stream, builder.udiv(within, size(_STREAMS)))
+            ahead = builder.add(ahead, builder.add(builder.sub(row, within), size(block)))
+            beyond = builder.sub(following_, builder.mul(depth, size(row_bytes)))
+            is_own = builder.icmp_unsigned("<", ahead, depth)
+            base = builder.select(is_own, builder.ptrtoint(weights, size), beyond)
+            start = builder.add(base, builder.mul(ahead, size(row_bytes)))
+            for line in range(0, row_bytes, 64):
+                address = builder.inttoptr(builder.add(start, size(line)), _I8.as_pointer())
+                call("llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+
         def multiply(tokens: int) -> None:
             stored = _vector(context.get_data_type(panels.dtype))
             weights = pointer(panels, panels_, panel, size(0), size(0))
@@ -70,10 +89,8 @@ def tile(typing, out, out_row, column, x, x_row, count, panels, panel, depth):  
             sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in rows]
             with cgutils.for_range(builder, depth) as loop:
                 here = builder.gep(weights, [loop.index])
-                for line in range(0, PANEL * panels.dtype.bitwidth // 8, 64):
-                    ahead = builder.bitcast(here, _I8.as_pointer())
-                    ahead = builder.gep(ahead, [size(_PREFETCH_BYTES + line)])
-                    call("llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
+                if following != types.none:
+                    prefetch(weights, loop.index)
                 wide = _widen(builder, builder.load(here, align=1), panels.dtype)
                 for row, total in zip(rows, sums, strict=True):
                     value = builder.load(builder.gep(row, [loop.index]))
