@@ -1,7 +1,6 @@
 """Turns waiting and running sequences into steps.
 
-`schedule` needs only lengths, so it can run while the previous step is still on the device.
-`dispatch` fills in the tokens once that step's results have been appended.
+Scheduling needs only lengths, so it can run while the previous step is still on the device.
 """
 
 from collections import OrderedDict
@@ -11,7 +10,7 @@ from neuron_mixtral.batching.admission import Admission
 from neuron_mixtral.batching.buckets import fit
 from neuron_mixtral.batching.sequence import Sequence
 from neuron_mixtral.batching.slots import Slots
-from neuron_mixtral.step import Bucket, Row, Step
+from neuron_mixtral.step import PENDING, Bucket, Row, Step
 
 
 class Work(NamedTuple):
@@ -45,7 +44,26 @@ class Scheduler:
         held = sequence.tokens[: sequence.num_computed] if keep_prefix else []
         self.slots.release(sequence.slot, held)
 
-    def schedule(self) -> list[Work]:
+    def schedule(self) -> tuple[list[Sequence | None], Step | None]:
+        """The next step, and for each row the sequence that gets a token from it, if any."""
+        receivers: list[Sequence | None] = []
+        rows = []
+        for sequence, num_tokens in self._plan():
+            assert sequence.slot is not None
+            start, end = sequence.num_computed, sequence.num_computed + num_tokens
+            is_last = end == sequence.num_expected
+            sequence.num_computed = end
+            sequence.num_awaited += is_last
+            tokens = sequence.tokens[start:end] or [PENDING]
+            wants_logits = is_last and sequence.wants_logits(end)
+            rows.append(Row(sequence.slot, start, tokens, sequence.draw(end), wants_logits))
+            receivers.append(sequence if is_last else None)
+        if not rows:
+            return [], None
+        bucket = None if self.buckets is None else fit(self.buckets, rows, self.slots.ring)
+        return receivers, Step(rows, bucket)
+
+    def _plan(self) -> list[Work]:
         self._admit()
         backlogs = [Work(sequence, sequence.backlog) for sequence in self.running]
         decoding = [work for work in backlogs if work.num_tokens == 1]
@@ -58,25 +76,6 @@ class Scheduler:
         take_chunks = bool(chunks) and not (decoding and self._decoders_turn)
         self._decoders_turn = take_chunks
         return chunks if take_chunks else decoding
-
-    def dispatch(self, plan: list[Work]) -> tuple[list[Sequence], Step | None]:
-        """The step for what is still alive in `plan`, and the sequence behind each row."""
-        sequences, rows = [], []
-        for sequence, num_tokens in plan:
-            if sequence.finished:
-                continue
-            assert sequence.slot is not None
-            start, end = sequence.num_computed, sequence.num_computed + num_tokens
-            sequence.num_computed = end
-            sequence.awaiting_token = end == len(sequence.tokens)
-            wants_logits = sequence.awaiting_token and sequence.wants_logits
-            tokens = sequence.tokens[start:end]
-            rows.append(Row(sequence.slot, start, tokens, sequence.draw(), wants_logits))
-            sequences.append(sequence)
-        if not rows:
-            return [], None
-        bucket = None if self.buckets is None else fit(self.buckets, rows, self.slots.ring)
-        return sequences, Step(rows, bucket)
 
     def _admit(self) -> None:
         room = self.admission.room(len(self.running), self.slots.count)

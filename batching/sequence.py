@@ -19,7 +19,7 @@ class Sequence:
         self.num_prompt = len(prompt)
         self.max_tokens = min(max_length, len(prompt) + (params.max_new_tokens or max_length))
         self.num_computed = 0  # in the cache, or in a step that has been launched
-        self.awaiting_token = False  # a launched step will produce the next token
+        self.num_awaited = 0  # tokens that launched steps will produce
         self.slot: int | None = None
         self.finished = False
 
@@ -41,25 +41,26 @@ class Sequence:
         return len(self.tokens) - self.num_prompt
 
     @property
+    def num_expected(self) -> int:
+        return len(self.tokens) + self.num_awaited
+
+    @property
     def backlog(self) -> int:
         """Tokens to compute, counting one that is still on its way, unless that is the last."""
-        known = len(self.tokens) + self.awaiting_token
-        return known - self.num_computed if known < self.max_tokens else 0
+        return self.num_expected - self.num_computed if self.num_expected < self.max_tokens else 0
 
-    @property
-    def must_continue(self) -> bool:
-        return self.num_generated < self.params.min_new_tokens
+    def must_continue(self, position: int) -> bool:
+        return position - self.num_prompt < self.params.min_new_tokens
 
-    @property
-    def wants_logits(self) -> bool:
-        """Whether the next token needs more than the graph's own sampler offers."""
-        return self._always_wants_logits or self.must_continue
+    def wants_logits(self, position: int) -> bool:
+        """Whether the token at `position` needs more than the graph's own sampler offers."""
+        return self._always_wants_logits or self.must_continue(position)
 
-    def draw(self) -> Draw:
-        """How to pick the next token. Its randomness depends on the seed and position alone."""
+    def draw(self, position: int) -> Draw:
+        """How to pick a token. Its randomness depends on the seed and position alone."""
         if self._temperature == 0:
             return Draw()
-        digest = hashlib.blake2b(b"%d:%d" % (self.seed, len(self.tokens)), digest_size=3).digest()
+        digest = hashlib.blake2b(b"%d:%d" % (self.seed, position), digest_size=3).digest()
         uniform = int.from_bytes(digest) / 2**24  # 24 bits are exact in float32
         params = self.params
         return Draw(self._temperature, params.top_k, params.top_p, params.min_p, uniform)
@@ -67,7 +68,7 @@ class Sequence:
     def append(self, token: int) -> FinishReason | None:
         """Add the awaited token, and say whether it ends the sequence."""
         self.tokens.append(token)
-        self.awaiting_token = False
+        self.num_awaited -= 1
         if token in self.endings:
             return self.endings[token]
         return "length" if len(self.tokens) == self.max_tokens else None

@@ -1,8 +1,8 @@
 """The step loop: schedule, run, commit.
 
-On a device the loop keeps one step in flight. Between two steps the host only appends tokens and
-packs rows; scheduling, detokenising and delivery happen while the device is busy. A stop string
-is therefore seen one step late, and the extra token is thrown away.
+On a device the next step is scheduled and packed while the last is still running. Between the two
+the host only copies the new ids across; committing, detokenising and delivery happen while the
+device is busy again. The end of a text is therefore seen one step late, and that row is wasted.
 """
 
 import math
@@ -40,6 +40,12 @@ class Counters:
     padded_tokens: int = 0  # places in a bucket that held none
 
 
+class _Launched(NamedTuple):
+    receivers: list[Sequence | None]
+    wait: Callable[[], list[Sampled | np.ndarray]]
+    wants_logits: bool
+
+
 class _Token(NamedTuple):
     request: Request
     id: int
@@ -55,8 +61,7 @@ class Engine:
         self.runner, self.scheduler = runner, scheduler
         self.counters = Counters()
         self._requests: dict[Sequence, Request] = {}
-        self._in_flight: tuple[list[Sequence], Callable[[], list[Sampled | np.ndarray]]] | None
-        self._in_flight = None
+        self._in_flight: _Launched | None = None
 
     @property
     def busy(self) -> bool:
@@ -72,28 +77,33 @@ class Engine:
             self.scheduler.finish(request.sequence)
 
     def step(self) -> list[tuple[Request, Event]]:
-        plan = self.scheduler.schedule()
-        tokens = self._collect()
-        sequences, step = self.scheduler.dispatch(plan)
-        if step is not None:
-            self._in_flight = sequences, self.runner.launch(step)
-            real = sum(len(row.tokens) for row in step.rows)
-            self.counters.steps += 1
-            self.counters.tokens += real
-            if step.bucket:
-                self.counters.padded_tokens += step.bucket.batch * step.bucket.width - real
-        if not self.runner.overlaps:
-            tokens = self._collect()
+        previous, self._in_flight, tokens = self._in_flight, None, []
+        if previous and previous.wants_logits:  # the host has to pick the next step's tokens
+            tokens, previous = self._commit(previous), None
+        launched = self._launch()
+        if self.runner.overlaps:
+            self._in_flight, launched = launched, previous
+        if launched:
+            tokens = self._commit(launched)
         return [(token.request, self._event(token)) for token in tokens]
 
-    def _collect(self) -> list[_Token]:
-        """Wait for the step in flight, and append its tokens."""
-        if self._in_flight is None:
-            return []
-        (sequences, wait), self._in_flight = self._in_flight, None
+    def _launch(self) -> _Launched | None:
+        receivers, step = self.scheduler.schedule()
+        if step is None:
+            return None
+        wait = self.runner.launch(step)
+        real = sum(len(row.tokens) for row in step.rows)
+        self.counters.steps += 1
+        self.counters.tokens += real
+        if step.bucket:
+            self.counters.padded_tokens += step.bucket.batch * step.bucket.width - real
+        return _Launched(receivers, wait, any(row.wants_logits for row in step.rows))
+
+    def _commit(self, launched: _Launched) -> list[_Token]:
+        """Wait for a step, and append its tokens."""
         tokens = []
-        for sequence, result in zip(sequences, wait(), strict=True):
-            if sequence.finished or not sequence.awaiting_token:
+        for sequence, result in zip(launched.receivers, launched.wait(), strict=True):
+            if sequence is None or sequence.finished:
                 continue
             request = self._requests[sequence]
             picked = (

@@ -29,7 +29,8 @@ class HostSampler:
         peak = logits.max()
         if not np.isfinite(peak):
             return 0, float("nan"), None
-        token = draw_token(self._adjusted(logits), self._sequence.draw())
+        position = len(self._sequence.tokens)
+        token = draw_token(self._adjusted(logits, position), self._sequence.draw(position))
         if not (self._params.logprobs or self._params.top_logprobs):
             return token, 0.0, None
         logprobs = logits - peak - np.log(np.exp(logits - peak).sum())
@@ -38,9 +39,9 @@ class HostSampler:
         top = {id_: float(logprobs[id_]) for id_ in sorted(best, key=lambda i: (-logprobs[i], i))}
         return token, float(logprobs[token]), top or None
 
-    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+    def _adjusted(self, logits: np.ndarray, position: int) -> np.ndarray:
         sequence, params = self._sequence, self._params
-        if not sequence.wants_logits:
+        if not sequence.wants_logits(position):
             return logits
         seen, offsets = self._history(len(logits))
         penalty = params.repetition_penalty
@@ -49,7 +50,7 @@ class HostSampler:
                 seen, np.where(logits > 0, logits / penalty, logits * penalty), logits
             )
         logits = logits + offsets
-        if sequence.must_continue:
+        if sequence.must_continue(position):
             logits[list(sequence.endings)] = -np.inf
         return logits
 

@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     import numpy as np
 
 
+# In place of a row's one token: whatever the step in flight draws for that slot.
+PENDING = -1
+
+
 class Bucket(NamedTuple):
     """The static shape of one graph."""
 
@@ -51,11 +55,12 @@ class Sampled(NamedTuple):
 
 
 class Runner(Protocol):
-    """A loaded model and its cache. One step is in flight at a time."""
+    """A loaded model and its cache. Steps run one at a time, in order."""
 
     # The graphs on offer, or None if any mix of rows can share a step.
     buckets: list[Bucket] | None
-    # Whether `launch` returns while the step is still running.
+    # Whether `launch` returns while the step is still running. If so, it may be called again
+    # before that step has been collected, unless the step wants logits, and accepts `PENDING`.
     overlaps: bool
 
     def launch(self, step: Step) -> "Callable[[], list[Sampled | np.ndarray]]":

@@ -29,7 +29,7 @@ def main() -> None:
     sys.path.insert(0, str(ROOT))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     os.environ["OMP_NUM_THREADS"] = str(options.threads)
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "USE_TORCH_XLA": "0"}
     logging.getLogger("neuron_mixtral").setLevel(logging.WARNING)
     figures = {}
     for part in options.parts or PARTS:

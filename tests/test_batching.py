@@ -15,7 +15,7 @@ from neuron_mixtral.batching.buckets import bucket_list
 from neuron_mixtral.model import attention
 from neuron_mixtral.model.program import pack_rows, unpack_rows
 from neuron_mixtral.settings import Settings
-from neuron_mixtral.step import Sampled
+from neuron_mixtral.step import PENDING, Sampled
 from tests.standins.runner import EOS, InstantRunner, drain, make_engine, submit
 
 
@@ -42,7 +42,10 @@ class HashRunner:
         self.cells = [(-1, 255)] * (shape.slots * (self.ring + 1))
 
     def launch(self, step):
-        rows = step.rows
+        rows = [
+            row._replace(tokens=[self.drawn[row.slot].token]) if row.tokens == [PENDING] else row
+            for row in step.rows
+        ]
         assert len({row.slot for row in rows}) == len(rows)
         widest = max(len(row.tokens) for row in rows)
         batch, width, context = step.bucket or (len(rows), widest, self.ring)
@@ -62,6 +65,7 @@ class HashRunner:
         ):
             assert 0 <= cell < len(self.cells)
             self.cells[cell] = tuple(entry)
+        self.drawn = {row.slot: result for row, result in zip(rows, results, strict=True)}
         return lambda: results
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from neuron_mixtral import NeuronMixtral, NeuronMixtralError, loader
+from neuron_mixtral import NeuronMixtral, NeuronMixtralError, SamplingParams, loader
 from neuron_mixtral.backends import libnrt
 from tests import commands, models
 
@@ -70,6 +70,27 @@ def test_a_checkpoint_is_compiled_for_the_host_that_loads_it(sdk, windowed, monk
         assert model.backend == "neuron"
         windowed.assert_matches(model.generate([3, 4], max_new_tokens=3, logprobs=True))
     assert {"trn2", "--logical-nc-config=2"} <= set(sdk()[0])
+
+
+def test_steps_that_overlap_give_the_answers_of_steps_that_do_not(artifact, windowed):
+    prompts = models.prompts(*range(1, 30, 3))
+    params = [
+        SamplingParams(
+            max_new_tokens=15,
+            min_new_tokens=index % 4,
+            temperature=1.0,
+            seed=index,
+            stop_token_ids=list(range(0, 211, 11)),
+            presence_penalty=float(index == 5),
+        )
+        for index in range(len(prompts))
+    ]
+    with windowed.load() as plain, load(artifact) as overlapping:
+        for _ in range(2):  # then each conversation goes on from its answer
+            expected = plain.generate(prompts, params=params)
+            assert overlapping.generate(prompts, params=params) == expected
+            prompts = [done.prompt_token_ids + done.token_ids + [5] for done in expected][::-1]
+    assert {done.finish_reason for done in expected} == {"stop", "length"}
 
 
 def test_a_stop_string_seen_a_step_late_loses_nothing(sdk, talker):

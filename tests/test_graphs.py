@@ -95,7 +95,7 @@ def test_the_bytes_are_the_same_with_torch_neuronx_installed(lowerer, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "row", [Row(0, 0, [211, 1]), Row(0, 0, [-1, 1]), Row(3, 0, [1, 1]), Row(0, 95, [1, 1])], ids=str
+    "row", [Row(0, 0, [211, 1]), Row(0, 0, [1, -1]), Row(3, 0, [1, 1]), Row(0, 95, [1, 1])], ids=str
 )
 def test_sim_fails_on_an_index_out_of_range(mixtral, row):
     with mixtral.load(backend="sim") as model:

@@ -1,6 +1,7 @@
 """Runs steps through compiled graphs. `neuron` and `sim` share all of this."""
 
 from collections.abc import Callable, Mapping
+from itertools import compress
 
 import numpy as np
 
@@ -8,9 +9,15 @@ from neuron_mixtral import progress
 from neuron_mixtral.backends.device import Device
 from neuron_mixtral.backends.weights import Shards, to_numpy
 from neuron_mixtral.graph import Graph
-from neuron_mixtral.model.program import in_slot_order, pack_draws, pack_rows, transfer_specs
+from neuron_mixtral.model.program import (
+    HEADER,
+    in_slot_order,
+    pack_draws,
+    pack_rows,
+    transfer_specs,
+)
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.step import Bucket, Sampled, Step
+from neuron_mixtral.step import PENDING, Bucket, Sampled, Step
 
 
 class CompiledRunner:
@@ -22,6 +29,8 @@ class CompiledRunner:
         self.buckets: list[Bucket] | None = list(graphs)
         self.overlaps = device.overlaps
         self._device, self._slots = device, layout.settings.slots
+        self._last_places: dict[int, int] = {}  # each slot's row in the last step
+        self._wait_for_last: Callable[[], list[np.ndarray]] | None = None
 
         # Graphs come before weights, so that a bad one is found in seconds rather than minutes.
         cache = layout.cache_specs()
@@ -45,11 +54,18 @@ class CompiledRunner:
         name = str(bucket)
         by_slot = in_slot_order(bucket, self._slots)
         places = [row.slot if by_slot else index for index, row in enumerate(rows)]
-        feeds = {
-            f"{name}/rows": pack_rows(rows, places, bucket.batch, bucket.width),
-            f"{name}/draws": pack_draws(rows, places, bucket.batch),
-        }
-        wait = device.execute(name, feeds, [f"{name}/tokens", f"{name}/logprobs"])
+        packed = pack_rows(rows, places, bucket.batch, bucket.width)
+        feeds = {f"{name}/rows": packed, f"{name}/draws": pack_draws(rows, places, bucket.batch)}
+        fetches = [f"{name}/tokens", f"{name}/logprobs"]
+        pending = [row.tokens[0] == PENDING for row in rows]
+        targets = np.array(list(compress(places, pending)), int)
+        sources = np.array([self._last_places[row.slot] for row in compress(rows, pending)], int)
+        self._last_places = {row.slot: place for row, place in zip(rows, places, strict=True)}
+
+        # The device is idle from the end of this wait, so all that can come before it does.
+        if self._wait_for_last:
+            packed[targets, HEADER] = self._wait_for_last()[0][sources]
+        wait = self._wait_for_last = device.execute(name, feeds, fetches)
 
         def collect() -> list[Sampled | np.ndarray]:
             tokens, logprobs = (array.tolist() for array in wait())

@@ -30,7 +30,7 @@ class Device(Protocol):
         self, graph: str, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]
     ) -> Callable[[], list[np.ndarray]]:
         """Write `feeds` to every rank and start a graph. The result waits for it to end, and
-        gives rank 0's copy of the buffers in `fetches`."""
+        gives rank 0's copy of the buffers in `fetches`, as often as it is called."""
         ...
 
     def read_row(self, buffer: str, row: int) -> np.ndarray:

@@ -29,7 +29,7 @@ def _exp(x: f32) -> f32:
 
 
 @_serial
-def _address(panels: Array, at: int) -> int:
+def _address(panels: Array, at: int) -> np.int64:
     return np.int64(panels.ctypes.data) + np.int64(at) * panels.strides[0]
 
 
@@ -43,7 +43,7 @@ def _product(
     panels: Array,
     scales: Array,
     at: int,
-    following: int,
+    following: np.int64,
 ) -> None:
     """Rows `first` to `last` of x, times panel `at`, into the same rows of `out` from `column`."""
     tiles = (last - first + TILE - 1) // TILE

@@ -45,7 +45,8 @@ class Round:
 
     def _wait(self, signal: SimpleQueue[None], timeout: float | None) -> None:
         try:
-            signal.get(timeout=timeout)
+            if not (self.finished or self.failure):
+                signal.get(timeout=timeout)
         except Empty:
             raise BackendError(f"a rank did not return within {timeout:.0f} s") from None
         if self.failure:

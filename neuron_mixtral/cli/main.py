@@ -1,5 +1,6 @@
 """The entry point, and the one place where errors become messages."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -43,6 +44,8 @@ def _global_options(
 
 
 def main() -> None:
+    # transformers would import torch-xla, which on a Neuron host starts a plugin for the device.
+    os.environ.setdefault("USE_TORCH_XLA", "0")
     try:
         app(prog_name="neuron-mixtral")
     except NeuronMixtralError as fault:
