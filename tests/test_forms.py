@@ -152,12 +152,15 @@ def test_a_split_quantised_8x22b_streams_and_ends_with_no_eos(like_8x22b, tmp_pa
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS"])
-def test_llama_cpp_quantises_a_mixtral_and_agrees_on_it(like_8x22b, tmp_path, kind):
+def test_llama_cpp_quantises_a_mixtral_and_agrees_on_it(like_8x22b, tmp_path, monkeypatch, kind):
     llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
     whole, path = write_gguf(like_8x22b.path, tmp_path / "f.gguf", Type.F16), tmp_path / "q.gguf"
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     assert llama_cpp.llama_model_quantize(bytes(whole), bytes(path), settings) == 0
+    plain = llama_cpp.llama_model_default_params()
+    plain.use_extra_bufts = False  # its AMX weight layout crashes
+    monkeypatch.setattr(llama_cpp.llama_cpp, "llama_model_default_params", lambda: plain)
     theirs = llama_cpp.Llama(str(path), logits_all=True, verbose=False)
     text = "Grüße  from 2 llamas \U0001f999\n\n    and [INST] more"
     theirs.eval(prompt := theirs.tokenize(text.encode(), special=True))

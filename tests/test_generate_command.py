@@ -46,7 +46,8 @@ def test_input_files_as_people_save_them(talker, clean, tmp_path, suffix, mark, 
 
 
 def test_a_json_line_may_hold_messages_and_settings(talker, tmp_path):
-    line = {"messages": [{"role": "user", "content": "Hi"}], "max_new_tokens": 2}
+    line = {"messages": [{"role": "user", "content": "Hi"}], "max_new_tokens": 2.0}
+    line |= {"prompt": None, "top_p": None}
     (tmp_path / "in.jsonl").write_text(json.dumps(line))
     plain, own = generate(
         talker, "--json", "--chat", "Hi", "--input", tmp_path / "in.jsonl"
@@ -62,6 +63,7 @@ def test_a_json_line_may_hold_messages_and_settings(talker, tmp_path):
         (b'{"prompt": "a", "top_p": 2}', "line 1: top_p must be from 0 to 1"),
         (b'"a"\n{"prompt": [40000]}', "line 2: token id 40000"),
         (b'"a"\n"caf\xe9"', "not valid UTF-8 on line 2"),
+        (b'{"messages": [{"role": "User", "content": "a"}]}', "role of message 0 is 'User'"),
         (b"\n\n", "has no prompts"),
     ],
 )

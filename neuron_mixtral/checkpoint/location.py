@@ -5,9 +5,11 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from neuron_mixtral.errors import CheckpointError
 
@@ -29,6 +31,11 @@ SMALL_FILES = (
 )
 
 
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords | {"disable": True})
+
+
 class Location:
     """Opening one fetches only the small files, so that checks come before any large download."""
 
@@ -43,7 +50,7 @@ class Location:
         if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
             raise CheckpointError(f"{str(source)!r} does not exist, and is not a hub id")
         self.name, self.revision = source, revision
-        self.folder = self._download(SMALL_FILES)
+        self.folder = self._download(SMALL_FILES, _NoBar)
         self.revision = self.folder.name  # the commit, so that later downloads match these files
 
     def fetch(self, names: Sequence[str]) -> None:
@@ -51,11 +58,11 @@ class Location:
         if self.on_hub and not all((self.folder / name).exists() for name in names):
             self._download([glob.escape(name) for name in names])
 
-    def _download(self, patterns: Sequence[str]) -> Path:
+    def _download(self, patterns: Sequence[str], bar: Any = None) -> Path:
         try:
             return Path(
                 huggingface_hub.snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=list(patterns)
+                    self.name, revision=self.revision, allow_patterns=list(patterns), tqdm_class=bar
                 )
             )
         except hub_errors.GatedRepoError as fault:

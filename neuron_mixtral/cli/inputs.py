@@ -50,6 +50,8 @@ def _json_job(origin: str, line: str, chat: bool, params: SamplingParams) -> Job
         ) from None
     if isinstance(record, str):
         record = {"prompt": record}
+    elif isinstance(record, dict):  # a table's empty cells are written as null
+        record = {key: value for key, value in record.items() if value is not None}
     if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
         raise RequestError(f'{origin} must be an object with either "prompt" or "messages"')
     settings = {k: v for k, v in record.items() if k not in ("prompt", "messages")}

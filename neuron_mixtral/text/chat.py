@@ -1,5 +1,6 @@
 """Messages to a prompt, through the checkpoint's chat template."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -45,4 +46,10 @@ def _checked(messages: Any) -> list[Message]:
             raise RequestError(f"message {index} must be an object with a role and content")
         for key in ("role", "content"):
             validation.text(RequestError, f"the {key} of message {index}", message.get(key))
+        # Many templates silently drop a turn whose role they do not know.
+        if not re.fullmatch("[a-z_]+", message["role"]):
+            raise RequestError(
+                f"the role of message {index} is {validation.brief(message['role'])}; roles are "
+                "lower-case words such as system, user and assistant"
+            )
     return [dict(message) for message in messages]
