@@ -48,7 +48,7 @@ class Compiler:
     @staticmethod
     def find(chip: Chip) -> "Compiler":
         flags = compiler_flags(chip, os.environ.get("NEURON_CC_FLAGS", ""))
-        executable = shutil.which("neuronx-cc", path=_search_path())
+        executable = shutil.which("neuronx-cc", path=search_path())
         if executable is None:
             raise CompileError(
                 f"neuronx-cc is not on PATH. {_placeholder_notice()}Install it with: {INSTALL}\n"
@@ -83,7 +83,7 @@ class Compiler:
             status = subprocess.run(
                 command,
                 cwd=work,
-                env={**os.environ, "PATH": _search_path()},
+                env={**os.environ, "PATH": search_path()},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -147,7 +147,7 @@ def _option_name(word: str) -> str:
     return _ALIASES.get(name, name)
 
 
-def _search_path() -> str:
+def search_path() -> str:
     """PATH, then this interpreter's own scripts, for an environment that was not activated."""
     return os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
 

@@ -180,6 +180,30 @@ def test_a_failed_deploy_names_the_cause_and_what_it_left(aws, artifact):
     assert "--delete first" in deploy(artifact, "--update").error()
 
 
+def test_it_waits_for_a_new_config_and_for_an_endpoint_that_is_changing(aws, artifact):
+    def late_config(send, _):
+        if len(aws.sent("CreateEndpoint")) < 3:
+            raise ClientError({"Error": {"Message": "Could not find endpoint configuration"}}, "Op")
+        return send()
+
+    aws.answers["CreateEndpoint"] = late_config
+    deploy(artifact).records()
+    states = ["InService", "Creating", "Creating"]
+    aws.answers["DescribeEndpoint"] = lambda send, _: send() | {"EndpointStatus": states.pop()}
+    aws.answers["DeleteEndpoint"] = lambda send, _: refusal() if states else send()
+    assert len(commands.run("deploy", "--delete", "--json").records()[0]["deleted"]) == 3
+
+
+def test_a_compiler_newer_than_the_image_gets_a_warning(
+    sdk, mixtral, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv("STAND_IN_VERSION", "2.27.5334.0")
+    artifact = commands.compile_small(mixtral.path, tmp_path / "a", "--instance", "inf2.xlarge")
+    for version, warnings in (("2.32.0", 0), ("2.31.1", 1)):
+        deploy(artifact, "--dry-run", "--image", f"{WHERE[1][:-1]}sdk{version}-1").records()
+        assert caplog.text.count("SDK came with 2.26") == warnings
+
+
 def test_an_update_that_rolls_back_is_a_failure(aws, artifact):
     [first] = deploy(artifact).records()
     aws.answers["UpdateEndpoint"] = lambda *_: {}

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from neuron_mixtral.errors import BackendError
-from neuron_mixtral.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,8 @@ STATUSES = {
     1: "NRT_FAILURE: the runtime's own log, above, gives the cause",
     2: "NRT_INVALID: an invalid NEFF, or a tensor with the wrong name or size",
     3: "NRT_INVALID_HANDLE: a model or tensor was used after its release",
-    4: "NRT_RESOURCE: out of device memory; lower batch_size or max_length, or raise tp_degree",
+    4: "NRT_RESOURCE: the runtime's log names what ran out. If it is device memory, lower "
+    "batch_size or max_length, or raise tp_degree",
     5: "NRT_TIMEOUT: the step took longer than NEURON_RT_EXEC_TIMEOUT",
     6: "NRT_HW_ERROR: a hardware failure; replace the instance",
     7: "NRT_QUEUE_FULL: the execution queue is full",
@@ -160,6 +160,8 @@ class Runtime:
         versions = f"runtime {self.version}, driver {driver_version()}"
         log.info("Neuron %s", versions)
 
+        # transformers would import torch-xla, whose Neuron plugin must not share our process.
+        os.environ.setdefault("USE_TORCH_XLA", "0")
         # The runtime reads these once, as it starts.
         timeout = os.environ.setdefault("NEURON_RT_EXEC_TIMEOUT", str(EXEC_TIMEOUT_SECONDS))
         if not timeout.isdecimal():
@@ -168,7 +170,7 @@ class Runtime:
         if "NEURON_RT_ROOT_COMM_ID" not in os.environ:
             os.environ["NEURON_RT_ROOT_COMM_ID"] = f"localhost:{_free_port()}"
         try:
-            self.lib.nrt_init(NO_FRAMEWORK, __version__.encode(), b"")
+            self.lib.nrt_init(NO_FRAMEWORK, b"", b"")
         except BackendError as fault:
             devices = ", ".join(device_files()) or "none"
             raise BackendError(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ from neuron_mixtral.hardware import CHIPS, Instance
 
 log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 1.0  # how long `close` waits for ranks that are still in a call
+_ALLOCATING = threading.Lock()  # drivers before 2.29 can lose a handle if these calls overlap
 
 
 def this_host() -> Instance:
@@ -92,8 +94,9 @@ class NeuronDevice:
     def allocate(self, buffer: str, spec: TensorSpec, zeroed: bool) -> None:
         def job(rank: int) -> None:
             arguments = libnrt.ON_DEVICE, rank, spec.nbytes, buffer.encode()
-            tensor = self._runtime.create("nrt_tensor_allocate", *arguments)
-            self._releases[rank].callback(self._lib.nrt_tensor_free, byref(tensor))
+            with _ALLOCATING:
+                tensor = self._runtime.create("nrt_tensor_allocate", *arguments)
+            self._releases[rank].callback(self._free, tensor)
             self._tensors[rank][buffer] = tensor
             if zeroed:
                 self._lib.nrt_tensor_memset(tensor, 0, 0, spec.nbytes)
@@ -192,6 +195,10 @@ class NeuronDevice:
                 log.warning("A rank is still inside the runtime; its memory is freed at exit")
         finally:
             self._threads.stop()
+
+    def _free(self, tensor: Handle) -> None:
+        with _ALLOCATING:
+            self._lib.nrt_tensor_free(byref(tensor))
 
     def _checked(self, buffer: str, array: np.ndarray) -> np.ndarray:
         spec = self._specs[buffer]

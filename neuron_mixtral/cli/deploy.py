@@ -44,13 +44,14 @@ def deploy(
     environment = dict(pair.split("=", 1) for pair in env or ())
     compiled = artifacts.read(artifact)
 
-    from neuron_mixtral.serving.deployment import Wishes, describe
+    from neuron_mixtral.serving.deployment import Wishes, describe, warn_of_skew
     from neuron_mixtral.serving.sagemaker import SageMaker
 
     wishes = Wishes(
         name, image, role, bucket, instance, instances, max_instances, environment, weights
     )
     planned = describe(compiled, wishes, download=False)
+    warn_of_skew(compiled, image)
     if dry_run:
         renamed = {"create_endpoint": "update_endpoint"} if update else {}
         requests = {renamed.get(key, key): request for key, request in planned.requests.items()}

@@ -44,7 +44,7 @@ def _global_options(
 
 
 def main() -> None:
-    # transformers would import torch-xla, which on a Neuron host starts a plugin for the device.
+    # transformers would import torch-xla, which is slow and sets up logging of its own.
     os.environ.setdefault("USE_TORCH_XLA", "0")
     try:
         app(prog_name="neuron-mixtral")

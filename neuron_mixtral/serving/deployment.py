@@ -28,6 +28,7 @@ CHECKPOINT_FOLDER = "checkpoint"
 LONGEST_TIMEOUT = 3600
 MAX_VOLUME_GB = 512
 _HOSTED = [name for name in INSTANCES if name not in ("trn2.3xlarge", "trn2u.48xlarge")]
+_SDK_AHEAD_OF_COMPILER = 5  # SDK 2.27 came with neuronx-cc 2.22, and so on up to 2.33
 _BUSY_SHARE = 0.8  # of the slots: scale out before requests have to queue
 
 
@@ -128,6 +129,18 @@ def _check(wishes: Wishes) -> None:
             raise SettingsError(f"--env {name!r}: SageMaker takes plain names and 1,024 characters")
         if name == f"{OWN_PREFIX}API_KEY":
             raise SettingsError("SageMaker strips the Authorization header; use IAM, not a key")
+
+
+def warn_of_skew(artifact: Artifact, image: str) -> None:
+    """A runtime can refuse a newer compiler's NEFF, and would say so only after a long start."""
+    sdk = re.search(r":sdk2\.(\d+)", image)  # as scripts/push-image tags it
+    compiler = re.match(r"2\.(\d+)", artifact.compiler_version or "")
+    if sdk and compiler and int(compiler[1]) > (paired := int(sdk[1]) - _SDK_AHEAD_OF_COMPILER):
+        log.warning(
+            "%s was compiled by neuronx-cc %s, and the image's SDK came with 2.%d. If it does not "
+            "load, compile with that one.",
+            *(artifact.folder, artifact.compiler_version, paired),
+        )
 
 
 def _instance(artifact: Artifact, name: str | None) -> Instance:

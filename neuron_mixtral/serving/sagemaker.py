@@ -14,6 +14,7 @@ from neuron_mixtral.serving.upload import upload
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 15.0
+_VISIBILITY_TRIES = 5
 _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 
 
@@ -65,9 +66,9 @@ class SageMaker:
                 self._scaling.deregister_scalable_target(**scaling_target(name))
                 self._left.append("the endpoint with its autoscaling removed")
             if before is None:
-                self._api.create_endpoint(**requests["create_endpoint"])
+                self._start("create_endpoint", requests["create_endpoint"])
             elif is_changed:
-                self._api.update_endpoint(**requests["create_endpoint"])
+                self._start("update_endpoint", requests["create_endpoint"])
             self._left.append(f"endpoint {name}, which is billed while it has instances")
             self._require_serving(name, version)
 
@@ -81,7 +82,7 @@ class SageMaker:
         """Remove the endpoint and what `deploy` made for it, but not its files. Lists what went."""
         with self._explained():
             gone = []
-            if self._find("describe_endpoint", EndpointName=name):
+            if self._settled(name):  # SageMaker refuses to delete one that is changing
                 if self._scaled_up_to(name):
                     self._scaling.deregister_scalable_target(**scaling_target(name))
                 self._api.delete_endpoint(EndpointName=name)
@@ -92,7 +93,7 @@ class SageMaker:
             return gone
 
     def _check_endpoint(self, name: str, update: bool) -> dict[str, Any] | None:
-        found = self._find("describe_endpoint", EndpointName=name)
+        found = self._settled(name)
         if found is None:
             if update:
                 raise DeployError(f"there is no endpoint {name} in {self.region} to update")
@@ -101,7 +102,7 @@ class SageMaker:
             raise DeployError(f"endpoint {name} has failed; remove it with --delete first")
         if not update:
             raise DeployError(f"endpoint {name} exists; pass --update, or another --name")
-        return self._settled(name)
+        return found
 
     def _check_bucket(self, bucket: str) -> None:
         try:
@@ -117,17 +118,28 @@ class SageMaker:
         )
         return next((target["MaxCapacity"] for target in found["ScalableTargets"]), None)
 
-    def _settled(self, name: str) -> dict[str, Any]:
+    def _settled(self, name: str) -> dict[str, Any] | None:
+        """The endpoint once it has stopped changing, or None if there is none."""
         began, shown = time.monotonic(), None
-        while (found := self._api.describe_endpoint(EndpointName=name))["EndpointStatus"] in _BUSY:
+        while (found := self._find("describe_endpoint", EndpointName=name)) and found[
+            "EndpointStatus"
+        ] in _BUSY:
             state = found["EndpointStatus"], int(time.monotonic() - began) // 60
             if state != shown:
                 log.info("Endpoint %s: %s, %d min", name, *(shown := state))
             time.sleep(POLL_SECONDS)
         return found
 
+    def _start(self, operation: str, request: dict[str, Any]) -> None:
+        """A config that was just created may take a moment to be visible."""
+        for _ in range(_VISIBILITY_TRIES):
+            if self._find(operation, **request) is not None:
+                return
+            time.sleep(POLL_SECONDS / 5)
+        getattr(self._api, operation)(**request)
+
     def _require_serving(self, name: str, version: str) -> None:
-        found = self._settled(name)
+        found = self._settled(name) or {"EndpointStatus": "gone"}
         status = found["EndpointStatus"]
         if status == "InService" and found["EndpointConfigName"] == version:
             return

@@ -4,6 +4,7 @@ It runs in a process of its own, and before ours starts the runtime: a core has 
 """
 
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from neuron_mixtral.backends.weights import stream_shards
 from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.compile.neuronx_cc import search_path
 from neuron_mixtral.model.ops import LocalPrimitives, StaticOps
 from neuron_mixtral.model.program import pack_rows, unpack_rows
 from neuron_mixtral.model.sharding import Layout
@@ -32,6 +34,7 @@ def second_opinion() -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         ran = subprocess.run(
             [sys.executable, "-m", __name__, folder],
+            env={**os.environ, "PATH": search_path()},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -66,7 +69,7 @@ def main(folder: Path) -> None:
 
     inputs = torch.from_numpy(pack_rows([Row(0, 0, prompt)], [0], 1, 16)), *tensors.values()
     flags = ["--model-type=transformer", "--auto-cast=none"]
-    traced = torch_neuronx.trace(layer, inputs, compiler_workdir=folder, compiler_args=flags)
+    traced = torch_neuronx.trace(layer, inputs, compiler_workdir=str(folder), compiler_args=flags)
     with torch.no_grad():
         expected = reference(torch.tensor([prompt])).logits[0, -1]
         print(f"\n{_RESULT}{(traced(*inputs)[0] - expected).abs().max():.1e}")
