@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = "graphs", "host", "cpu", "batching", "http", "int8", "device"
+PARTS = "graphs", "host", "cpu", "batching", "serving", "int8", "device"
 
 
 def main() -> None:
