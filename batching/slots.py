@@ -2,32 +2,43 @@
 
 from neuron_mixtral.model.window import window_start
 
-# A shorter match, such as a chat template's opening, is not worth another prefix's eviction.
-MIN_MATCH = 16
-
 
 class Slots:
     def __init__(self, count: int, ring: int, window: int | None) -> None:
         self.count, self.ring, self.window = count, ring, window
         # Each free slot's cached tokens, longest unused first.
         self.free: dict[int, list[int]] = {slot: [] for slot in range(count)}
+        # How far each ring has been written. Above what it holds, if its last owner went back.
+        self._reached = [0] * count
 
     def acquire(self, prompt: list[int]) -> tuple[int, int]:
-        """Take a free slot: its number, and how many of the prompt's tokens it already holds."""
-        reusable = {slot: self._reusable(held, prompt) for slot, held in self.free.items()}
-        slot = max(reusable, key=reusable.__getitem__)
-        if reusable[slot] < min(MIN_MATCH, len(self.free[slot])):
-            slot = next(iter(self.free))
+        """Take a free slot: its number, and how many of the prompt's tokens it already holds.
+
+        That is the longest unused, unless another saves more tokens than it would lose. So chats
+        that share only their opening do not evict each other.
+        """
+        reusable = {slot: self._reusable(slot, prompt) for slot in self.free}
+        oldest = next(iter(self.free))
+
+        def gain(slot: int) -> int:
+            lost = 0 if slot == oldest else len(self.free[slot]) - reusable[slot]
+            return reusable[slot] - lost
+
+        slot = max(self.free, key=gain)
         del self.free[slot]
+        if not reusable[slot]:
+            self._reached[slot] = 0
         return slot, reusable[slot]
 
     def release(self, slot: int, held: list[int]) -> None:
         self.free[slot] = held
+        self._reached[slot] = max(self._reached[slot], len(held))
 
-    def _reusable(self, held: list[int], prompt: list[int]) -> int:
+    def _reusable(self, slot: int, prompt: list[int]) -> int:
         # The prompt's last token is always computed, as its logits are needed.
+        held = self.free[slot]
         match = _common_prefix(held, prompt, min(len(held), len(prompt) - 1))
-        oldest_kept = len(held) - self.ring  # a ring that has wrapped has lost its beginning
+        oldest_kept = self._reached[slot] - self.ring  # a ring that has wrapped has lost its start
         return match if window_start(match, self.window) >= oldest_kept else 0
 
 

@@ -140,6 +140,28 @@ def test_a_long_prompt_does_not_starve_decoding_rows():
     assert [step.bucket.width for step in runner.steps[:50]] == [8, 1] * 25
 
 
+def test_a_cancel_before_the_first_step_does_not_hide_what_a_ring_has_lost():
+    slots, prompt = Slots(1, ring=32, window=32), list(range(33))
+    slots.release(slots.acquire(prompt)[0], prompt)
+    assert slots.acquire(prompt) == (0, 32)
+    slots.release(0, prompt[:32])
+    assert slots.acquire([*prompt[:20], 99]) == (0, 0)  # position 32 took position 0's cell
+
+
+def test_chats_that_share_an_opening_keep_their_own_slots():
+    slots = Slots(4, ring=1000, window=None)
+    chats = [[0] * 24 + [1] * 50, [0] * 24 + [2] * 50]
+    for turn in range(4):
+        for chat in chats:
+            slot, reused = slots.acquire([*chat, 3])
+            assert reused == (len(chat) if turn else 0)
+            chat += [3, 4]
+            slots.release(slot, chat[:])
+    slots = Slots(4, ring=1000, window=None)
+    slots.release(slots.acquire([0])[0], [0] * 500 + [1] * 20)
+    assert slots.acquire([0] * 500 + [2] * 20) == (0, 500)
+
+
 def test_a_static_batch_runs_until_its_last_row_ends():
     shape = Settings(batch_size=(2,), max_length=(64,))
     engine = make_engine(runner := InstantRunner(shape), shape, "static")
