@@ -1,6 +1,6 @@
 """Turns what a caller passes into requests, refusing bad input before any work starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from neuron_mixtral import validation
@@ -58,8 +58,10 @@ class Prompts:
         """A request for ids that `encode` has checked."""
         self._ids("stop_token_ids", params.stop_token_ids)
         self._ids("logit_bias", params.logit_bias or ())
-        if params.stop:
-            self._tokenizer("a stop string")
+        # A special token adds no text, so a stop string that spells one has to match its id.
+        spelled = (self._tokenizer("a stop string").special_id(stop) for stop in params.stop)
+        if more := [id_ for id_ in spelled if id_ is not None and id_ < self.config.vocab_size]:
+            params = replace(params, stop_token_ids=[*params.stop_token_ids, *more])
         if len(ids) + params.min_new_tokens > self.max_length:
             raise RequestError(
                 f"the prompt's {len(ids)} tokens and min_new_tokens {params.min_new_tokens} "

@@ -101,6 +101,10 @@ def test_what_is_not_supported_is_refused_by_name(mixtral, tmp_path, changes, me
         models.edited_copy(mixtral, tmp_path / "model", **changes).load()
 
 
+def test_a_saved_head_wins_over_a_config_that_ties_it(mixtral, tmp_path):
+    assert_loads_right(models.edited_copy(mixtral, tmp_path / "model", tie_word_embeddings=True))
+
+
 def test_the_default_length_is_bounded_and_a_mistaken_window_is_flagged(caplog):
     config = read_config(
         models.REAL_8X7B | {"max_position_embeddings": 10**6, "sliding_window": 4096}

@@ -162,7 +162,7 @@ def test_llama_cpp_quantises_a_mixtral_and_agrees_on_it(like_8x22b, tmp_path, mo
     plain.use_extra_bufts = False  # its AMX weight layout crashes
     monkeypatch.setattr(llama_cpp.llama_cpp, "llama_model_default_params", lambda: plain)
     theirs = llama_cpp.Llama(str(path), logits_all=True, verbose=False)
-    text = "Grüße  from 2 llamas \U0001f999\n\n    and [INST] more"
+    text = "Grüße  from 2 llamas \U0001f999\n\n    and [INST]more"
     theirs.eval(prompt := theirs.tokenize(text.encode(), special=True))
     with replace(like_8x22b, path=path).load() as model:
         done = model.generate(text, max_new_tokens=1, top_logprobs=500)

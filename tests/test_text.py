@@ -95,6 +95,11 @@ def test_generated_text_and_stop_strings(talker, backend):
     assert (unmet.text, unmet.finish_reason) == (text, "length")
 
 
+def test_a_stop_string_may_spell_a_special_token(model):
+    done = model.generate("Hello", stop="<s>", logit_bias={1: 100})
+    assert (done.token_ids, done.text, done.finish_reason) == ([1], "", "stop")
+
+
 def test_there_is_exactly_one_bos(model):
     chat = model.chat([{"role": "user", "content": "Hi"}], max_new_tokens=1)
     assert chat.prompt_token_ids == [1, *REFERENCE.encode("[INST] Hi [/INST]")]

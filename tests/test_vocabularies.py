@@ -26,10 +26,19 @@ def from_gguf(talker, tmp_path_factory):
 @given(text=models.TEXTS)
 @example(text=" " * 37 + "if x:\n\t\treturn   1")
 def test_a_gguf_vocabulary_encodes_as_sentencepiece_does(from_gguf, text):
+    text = f"a{text}" if text.startswith(" ") else text
     ids = from_gguf.encode(text, 1000)
     assert ids == [1, *REFERENCE.encode(text)]
     stream = Detokenizer(from_gguf, [1], starts_text=False)
     assert "".join(map(stream.add, ids[1:])) == text
+
+
+def test_a_gguf_chat_has_the_ids_of_its_hub_form(from_gguf, talker):
+    hub = open_checkpoint(talker.path).tokenizer()
+    chat = [{"role": role, "content": " Hi"} for role in ("user", "assistant", "user")]
+    assert from_gguf.encode_chat(chat, 1000) == hub.encode_chat(chat, 1000)
+    for text in ("<s> [INST] Hi [/INST]", "<s>[INST] Hi [/INST]"):
+        assert from_gguf.encode(text, 1000) == [1, *REFERENCE.encode("[INST] Hi [/INST]")]
 
 
 @pytest.mark.parametrize("file", [models.SENTENCEPIECE, models.SENTENCEPIECE_V3], ids=["v1", "v3"])

@@ -35,7 +35,6 @@ class Tensors:
         self._shapes = config.tensor_shapes()
         self._places = {name: self._locate(name) for name in self._shapes}
         used = {place.name for places in self._places.values() for place in places}
-        used |= {place.name for place in names["head"]}  # a tied head may be saved or not
         extra = [n for n in reader.shapes if n not in used and not n.endswith(_NOT_WEIGHTS)]
         if extra:
             raise CheckpointError(
@@ -69,7 +68,7 @@ class Tensors:
         layer, stored = prefix[1] if prefix else "", self._reader.shapes
         options = self._names[role]
         if role == "head" and self._config.tied_embeddings:
-            options = self._names["embedding"]
+            options = [*options, *self._names["embedding"]]  # a saved head wins, as in transformers
         option = next((o for o in options if o.name.format(layer=layer, expert=0) in stored), None)
         option = option or options[0]
 

@@ -112,6 +112,10 @@ class Tokenizer:
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
 
+    def special_id(self, text: str) -> int | None:
+        token = self._backend.token_to_id(text)
+        return token if token is not None and self.is_special(token) else None
+
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. Empty for an id beyond the tokenizer."""
         if token not in self._bytes:

@@ -54,8 +54,10 @@ def sentencepiece(
     unknown = next((p for p, k in zip(pieces, kinds, strict=True) if k == Kind.UNKNOWN), None)
     model = BPE(_ids(pieces), _merges(ranks), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
-    start = [normalizers.Prepend(SPACE)] if marks_start else []
-    backend.normalizer = normalizers.Sequence([*start, normalizers.Replace(" ", SPACE)])
+    # As in transformers, a text that begins with a space gets no second one. Chat templates are
+    # written for that: some put a space after a special token, and some leave it to the tokenizer.
+    scheme = "always" if marks_start else "never"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
     spelling = decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()
     backend.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", int(marks_start), 0)])
     return _with_added(backend, pieces, kinds)
