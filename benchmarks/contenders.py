@@ -30,7 +30,7 @@ def ours(source: str, kind: str, facts: dict[str, int]) -> Generate:
         max_length=POSITIONS,
         quantize="int8" if kind == "int8" else None,
     )
-    facts["held"] = model._layout.weight_bytes + model._layout.cache_bytes
+    facts["held"] = model._session.layout.weight_bytes + model._session.layout.cache_bytes
     return lambda prompts, count: model.generate(prompts, max_new_tokens=count, ignore_eos=True)
 
 

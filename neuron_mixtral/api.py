@@ -1,47 +1,31 @@
 """`NeuronMixtral`, the Python front door."""
 
 import os
-import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from numbers import Number
-from queue import SimpleQueue
 from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
 
-from neuron_mixtral import loader, validation
+from neuron_mixtral import validation
 from neuron_mixtral.batching import padding
-from neuron_mixtral.batching.admission import ADMISSIONS
-from neuron_mixtral.batching.scheduler import Scheduler
-from neuron_mixtral.batching.slots import Slots
-from neuron_mixtral.engine import Engine, Event, Request
-from neuron_mixtral.errors import NeuronMixtralError, RequestError, SettingsError
-from neuron_mixtral.prompts import Prompts
-from neuron_mixtral.request import Completion, Piece, SamplingParams, join_pieces, with_keywords
+from neuron_mixtral.errors import RequestError
+from neuron_mixtral.request import Completion, Piece, SamplingParams
+from neuron_mixtral.session import Params, Session
 from neuron_mixtral.settings import Options
-from neuron_mixtral.worker import Worker
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
 PathLike = str | os.PathLike[str]
 
 
 class NeuronMixtral:
     """A loaded model. Calls from several threads share one batch. Use `from_pretrained`."""
 
-    def __init__(self, loaded: loader.Loaded, batching: str) -> None:
-        config, settings = loaded.layout.config, loaded.layout.settings
-        slots = Slots(settings.slots, loaded.layout.ring, config.sliding_window)
-        scheduler = Scheduler(
-            ADMISSIONS[batching], slots, settings.chunk_size, loaded.runner.buckets
-        )
-        self._backend, self._layout = loaded.backend, loaded.layout
-        self._prompts = Prompts(config, loaded.tokenizer, settings.positions)
-        self._worker = Worker(Engine(loaded.runner, scheduler))
-        self._finalize = weakref.finalize(self, self._worker.close)
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     @classmethod
     def from_pretrained(
@@ -66,22 +50,21 @@ class NeuronMixtral:
 
         An option left as None takes its default, or the artifact's value. See docs/usage.md.
         """
-        validation.choice(SettingsError, "batching", batching, ADMISSIONS)
         options = Options(
             batch_size, max_length, chunk_size, tp_degree, dtype, quantize, sliding_window
         )
-        loaded = loader.load(source, options, backend, device, cache_dir, revision, weights)
-        return cls(loaded, batching)
+        loading = {"cache_dir": cache_dir, "revision": revision, "weights": weights}
+        return cls(Session(source, options, batching, backend=backend, device=device, **loading))
 
     @property
     def backend(self) -> str:
         """The backend in use: "neuron", "sim" or "torch"."""
-        return self._backend
+        return self._session.backend
 
     @property
     def max_length(self) -> int:
         """The most tokens in a prompt and its answer together."""
-        return self._prompts.max_length
+        return self._session.prompts.max_length
 
     @overload
     def generate(
@@ -131,8 +114,8 @@ class NeuronMixtral:
             prompts = prompts.tolist()
         is_list = isinstance(prompts, list | tuple)
         is_batch = is_list and not (prompts and isinstance(prompts[0], Number))
-        requests = self._requests(prompts if is_batch else [prompts], params, settings)
-        done = list(self._completions(requests))
+        requests = self._session.requests(prompts if is_batch else [prompts], params, settings)
+        done = list(self._session.completions(requests))
         return done if is_batch else done[0]
 
     def chat(
@@ -141,7 +124,9 @@ class NeuronMixtral:
         """The `Completion` for one conversation, or a list of them for a list of conversations."""
         is_batch = _starts_with(messages, list | tuple)
         chats = messages if is_batch else [messages]
-        done = list(self._completions(self._requests(chats, params, settings, is_chat=True)))
+        done = list(
+            self._session.completions(self._session.requests(chats, params, settings, is_chat=True))
+        )
         return done if is_batch else done[0]
 
     def stream(
@@ -151,10 +136,10 @@ class NeuronMixtral:
 
         Closing or dropping the generator frees its slot.
         """
-        requests = self._requests([prompt], params, settings, _starts_with(prompt, Mapping))
+        requests = self._session.requests([prompt], params, settings, _starts_with(prompt, Mapping))
 
         def pieces() -> Generator[Piece, None, None]:
-            with closing(self._run(requests)) as events:
+            with closing(self._session.run(requests)) as events:
                 for _, piece in events:
                     yield piece
 
@@ -162,70 +147,13 @@ class NeuronMixtral:
 
     def close(self) -> None:
         """Release the model. Calls that are still waiting end with an error."""
-        self._finalize()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _requests(
-        self,
-        prompts: Sequence[Any],
-        params: Params,
-        settings: dict[str, Any],
-        is_chat: bool = False,
-    ) -> list[Request]:
-        if isinstance(params, list | tuple):
-            given = list(params)
-            if len(given) != len(prompts):
-                raise RequestError(f"there are {len(given)} params for {len(prompts)} prompts")
-        else:
-            given = [SamplingParams() if params is None else params]
-        if not all(isinstance(each, SamplingParams) for each in given):
-            raise RequestError(
-                "params must be a SamplingParams, or a list with one for each prompt"
-            )
-        each = [with_keywords(one, settings) for one in given]
-        encode = self._prompts.encode_chat if is_chat else self._prompts.encode
-        requests = []
-        for index, prompt in enumerate(prompts):
-            try:
-                requests.append(
-                    self._prompts.request(encode(prompt), each[index % len(each)], is_chat)
-                )
-            except RequestError as fault:
-                if len(prompts) == 1:
-                    raise
-                raise RequestError(f"prompt {index + 1} of {len(prompts)}: {fault}") from None
-        return requests
-
-    def _run(self, requests: list[Request]) -> Generator[tuple[Request, Piece], None, None]:
-        events: SimpleQueue[tuple[Request, Event]] = SimpleQueue()
-        try:
-            self._worker.submit(requests, lambda request, event: events.put((request, event)))
-            unfinished = len(requests)
-            while unfinished:
-                request, event = events.get()
-                if isinstance(event, NeuronMixtralError):
-                    raise type(event)(
-                        *event.args
-                    ) from event.__cause__  # one each: threads share it
-                unfinished -= event.finish_reason is not None
-                yield request, event
-        finally:
-            self._worker.cancel(requests)
-
-    def _completions(self, requests: list[Request]) -> Generator[Completion, None, None]:
-        """In order, each as soon as it and those before it have ended."""
-        pieces: dict[Request, list[Piece]] = {request: [] for request in requests}
-        with closing(self._run(requests)) as events:
-            for request in requests:
-                while not (pieces[request] and pieces[request][-1].finish_reason):
-                    owner, piece = next(events)
-                    pieces[owner].append(piece)
-                yield join_pieces(request.prompt, pieces.pop(request))
 
     def _generate_tensor(
         self, ids: Any, mask: Any, pad_id: int | None, params: Params, settings: dict[str, Any]
@@ -238,14 +166,14 @@ class NeuronMixtral:
                 f"attention_mask has shape {list(mask.shape)}, but input_ids has {list(ids.shape)}"
             )
         if pad_id is None:
-            known = self._prompts.config.pad_token_id, *self._prompts.eos_ids, 0
+            known = self._session.prompts.config.pad_token_id, *self._session.prompts.eos_ids, 0
             pad_id = next(id_ for id_ in known if id_ is not None)
         pad_id = validation.integer(RequestError, "pad_token_id", pad_id, -(2**31))
         rows = ids.tolist()
-        requests = self._requests(padding.unpad(rows, mask.tolist()), params, settings)
+        requests = self._session.requests(padding.unpad(rows, mask.tolist()), params, settings)
         if any(r.sequence.params.logprobs or r.sequence.params.top_logprobs for r in requests):
             raise RequestError("a tensor result cannot hold logprobs; pass lists of ids instead")
-        answers = [done.token_ids for done in self._completions(requests)]
+        answers = [done.token_ids for done in self._session.completions(requests)]
         return torch.tensor(padding.extend(rows, answers, pad_id), device=ids.device)
 
 

@@ -99,7 +99,7 @@ def test_the_bytes_are_the_same_with_torch_neuronx_installed(lowerer, tmp_path, 
 )
 def test_sim_fails_on_an_index_out_of_range(mixtral, row):
     with mixtral.load(backend="sim") as model:
-        runner = model._worker.engine.runner
+        runner = model._session.worker.engine.runner
         with pytest.raises(NeuronMixtralError, match="index out of range in"):
             runner.launch(Step([row], runner.buckets[-1]))()
 
@@ -107,7 +107,7 @@ def test_sim_fails_on_an_index_out_of_range(mixtral, row):
 def test_the_cache_stops_growing_at_the_window(windowed):
     def cache_bytes(backend, max_length):
         with windowed.load(backend=backend, max_length=max_length) as model:
-            runner = model._worker.engine.runner
+            runner = model._session.worker.engine.runner
             if backend == "torch":
                 return runner.keys.nbytes + runner.values.nbytes
             arrays = runner._device._arrays

@@ -95,7 +95,7 @@ def test_a_next_turn_computes_only_its_new_tokens(request, checkpoint, backend):
     with saved.load(backend=backend) as model:
         first = model.generate(PROMPTS[2], max_new_tokens=5)
         model.generate(PROMPTS[1], max_new_tokens=2)  # another conversation, in another slot
-        counters = model._worker.engine.counters
+        counters = model._session.worker.engine.counters
         before = counters.tokens
         turn = PROMPTS[2] + first.token_ids + [9, 8, 7]
         saved.assert_matches(model.generate(turn, max_new_tokens=1, logprobs=True))

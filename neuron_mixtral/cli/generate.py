@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -76,21 +77,21 @@ def generate(
     if not as_json and any(job.params.logprobs or job.params.top_logprobs for job in jobs):
         raise RequestError("log-probabilities are printed only with --json")
 
-    with flags.load(source) as model:
+    with closing(flags.load(source)) as session:
         requests = []
         for job in jobs:
             try:
-                requests += model._requests([job.prompt], job.params, {}, job.is_chat)
+                requests += session.requests([job.prompt], job.params, {}, job.is_chat)
             except RequestError as fault:
                 raise RequestError(f"{job.origin}: {fault}") from None
         began, tokens = time.perf_counter(), 0
-        for job, done in zip(jobs, model._completions(requests), strict=True):
+        for job, done in zip(jobs, session.completions(requests), strict=True):
             tokens += len(done.token_ids)
             if as_json:
                 fields = {name: value for name, value in asdict(done).items() if value is not None}
                 print(json.dumps(fields), flush=True)
             else:
-                _show(job, done, len(jobs) > 1, model._prompts.tokenizer is not None)
+                _show(job, done, len(jobs) > 1, session.prompts.tokenizer is not None)
         seconds = time.perf_counter() - began
     log.info("%d new tokens in %.1f s (%.1f tokens/s)", tokens, seconds, tokens / seconds)
 

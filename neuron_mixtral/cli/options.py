@@ -13,7 +13,7 @@ from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.settings import Options
 
 if TYPE_CHECKING:
-    from neuron_mixtral.api import NeuronMixtral
+    from neuron_mixtral.session import Session
 
 Source = Annotated[
     str, Argument(help="A hub id, a checkpoint folder, a GGUF file or a compiled folder.")
@@ -69,11 +69,12 @@ class LoadFlags(ShapeFlags):
         """These flags as `from_pretrained` takes them."""
         return {**vars(self), **vars(self.options())}
 
-    def load(self, source: str) -> "NeuronMixtral":
-        keywords = self.keywords()
-        from neuron_mixtral.api import NeuronMixtral
+    def load(self, source: str) -> "Session":
+        options = self.options()
+        from neuron_mixtral.session import Session
 
-        return NeuronMixtral.from_pretrained(source, **keywords)
+        loading = {name: value for name, value in vars(self).items() if name not in vars(options)}
+        return Session(source, options, **loading)
 
 
 def integer_list(name: str, text: str) -> list[int]:

@@ -13,7 +13,7 @@ from neuron_mixtral.serving import environment
 from neuron_mixtral.serving.settings import ServerSettings
 
 if TYPE_CHECKING:
-    from neuron_mixtral.api import NeuronMixtral
+    from neuron_mixtral.session import Session
 
 
 def defaults() -> dict[str, str]:
@@ -40,7 +40,7 @@ def serve(
     is_compiled = artifact.is_artifact(source)
     name = artifact.read(source, verify_files=False).source if is_compiled else source
 
-    def load() -> "NeuronMixtral":
+    def load() -> "Session":
         from neuron_mixtral.backends.choice import choose_backend
 
         backend = choose_backend(flags.backend)

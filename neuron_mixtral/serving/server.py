@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
@@ -24,7 +24,7 @@ from neuron_mixtral.serving.service import Model, Service
 from neuron_mixtral.serving.settings import ServerSettings
 
 if TYPE_CHECKING:
-    from neuron_mixtral.api import NeuronMixtral
+    from neuron_mixtral.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _SWITCH_SECONDS = 0.0005
 _KEEP_ALIVE_SECONDS = 75
 
 
-def serve(settings: ServerSettings, name: str, load: Callable[[], "NeuronMixtral"]) -> None:
+def serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) -> None:
     """Returns after SIGTERM. /ping answers 503 from the start until the model is warm."""
     validation.choice(SettingsError, "dialect", settings.dialect, DIALECTS)
     request_log.addHandler(logging.StreamHandler(sys.stdout))
@@ -61,15 +61,17 @@ def serve(settings: ServerSettings, name: str, load: Callable[[], "NeuronMixtral
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # nothing to drain yet
     try:
-        with load() as model:
-            _warm_up(model)
-            served = Served(model._prompts, settings.model_name or name, settings.max_prompt_tokens)
-            service.metrics.engine = model._worker.engine
-            _run(service, Model(model._worker, served, model._layout.settings.slots), address)
+        with closing(load()) as session:
+            _warm_up(session)
+            served = Served(
+                session.prompts, settings.model_name or name, settings.max_prompt_tokens
+            )
+            service.metrics.engine = session.worker.engine
+            _run(service, Model(session.worker, served, session.layout.settings.slots), address)
     finally:
         http.should_exit = True
         thread.join(2)
-    if not model._worker.stopped:  # Python's own exit would wait for that step
+    if not session.worker.stopped:  # Python's own exit would wait for that step
         sys.stdout.flush()
         os._exit(1)
 
@@ -85,10 +87,10 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _warm_up(model: "NeuronMixtral") -> None:
-    model.generate([0], max_new_tokens=2, do_sample=True, seed=0)
+def _warm_up(session: "Session") -> None:
+    list(session.run(session.requests([[0]], None, {"max_new_tokens": 2, "do_sample": True})))
     with suppress(RequestError):  # there may be no template; if there is, it is now compiled
-        model._prompts.encode_chat([{"role": "user", "content": "Hello"}])
+        session.prompts.encode_chat([{"role": "user", "content": "Hello"}])
     # A full collection over torch's and transformers' objects would stall every stream.
     gc.collect()
     gc.freeze()

@@ -69,10 +69,10 @@ def check_tiny(
 def check_checkpoint(source: str, options: dict[str, Any]) -> str:
     """`options` are those of `from_pretrained`. The two models are never in memory together."""
     with NeuronMixtral.from_pretrained(source, **options) as model:
-        layout = model._layout
-        room, has_text = model.max_length // 2, model._prompts.tokenizer is not None
+        layout = model._session.layout
+        room, has_text = model.max_length // 2, model._session.prompts.tokenizer is not None
         prompts = [
-            (model._prompts.encode(text) if has_text else list(text.encode()))[:room]
+            (model._session.prompts.encode(text) if has_text else list(text.encode()))[:room]
             for text in TEXTS
         ]
         size = layout.config.vocab_size

@@ -1,0 +1,95 @@
+"""A loaded model with its engine running: what the API, the commands and the server all drive."""
+
+import weakref
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any
+
+from neuron_mixtral import loader, validation
+from neuron_mixtral.batching.admission import ADMISSIONS
+from neuron_mixtral.batching.scheduler import Scheduler
+from neuron_mixtral.batching.slots import Slots
+from neuron_mixtral.engine import Engine, Event, Request
+from neuron_mixtral.errors import NeuronMixtralError, RequestError, SettingsError
+from neuron_mixtral.prompts import Prompts
+from neuron_mixtral.request import Completion, Piece, SamplingParams, join_pieces, with_keywords
+from neuron_mixtral.settings import Options
+from neuron_mixtral.worker import Worker
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Session:
+    def __init__(
+        self, source: loader.PathLike, options: Options, batching: str, **loading: Any
+    ) -> None:
+        """`loading` goes to `loader.load`."""
+        admission = ADMISSIONS[validation.choice(SettingsError, "batching", batching, ADMISSIONS)]
+        loaded = loader.load(source, options, **loading)
+        self.backend, self.layout = loaded.backend, loaded.layout
+        config, settings = self.layout.config, self.layout.settings
+        slots = Slots(settings.slots, self.layout.ring, config.sliding_window)
+        scheduler = Scheduler(admission, slots, settings.chunk_size, loaded.runner.buckets)
+        self.prompts = Prompts(config, loaded.tokenizer, settings.positions)
+        self.worker = Worker(Engine(loaded.runner, scheduler))
+        self._finalize = weakref.finalize(self, self.worker.close)
+
+    def close(self) -> None:
+        self._finalize()
+
+    def requests(
+        self,
+        prompts: Sequence[Any],
+        params: Params,
+        settings: dict[str, Any],
+        is_chat: bool = False,
+    ) -> list[Request]:
+        if isinstance(params, list | tuple):
+            given = list(params)
+            if len(given) != len(prompts):
+                raise RequestError(f"there are {len(given)} params for {len(prompts)} prompts")
+        else:
+            given = [SamplingParams() if params is None else params]
+        if not all(isinstance(each, SamplingParams) for each in given):
+            raise RequestError(
+                "params must be a SamplingParams, or a list with one for each prompt"
+            )
+        each = [with_keywords(one, settings) for one in given]
+        encode = self.prompts.encode_chat if is_chat else self.prompts.encode
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(
+                    self.prompts.request(encode(prompt), each[index % len(each)], is_chat)
+                )
+            except RequestError as fault:
+                if len(prompts) == 1:
+                    raise
+                raise RequestError(f"prompt {index + 1} of {len(prompts)}: {fault}") from None
+        return requests
+
+    def run(self, requests: list[Request]) -> Generator[tuple[Request, Piece], None, None]:
+        events: SimpleQueue[tuple[Request, Event]] = SimpleQueue()
+        try:
+            self.worker.submit(requests, lambda request, event: events.put((request, event)))
+            unfinished = len(requests)
+            while unfinished:
+                request, event = events.get()
+                if isinstance(event, NeuronMixtralError):
+                    # A copy, since other threads raise the same error.
+                    raise type(event)(*event.args) from event.__cause__
+                unfinished -= event.finish_reason is not None
+                yield request, event
+        finally:
+            self.worker.cancel(requests)
+
+    def completions(self, requests: list[Request]) -> Generator[Completion, None, None]:
+        """In order, each as soon as it and those before it have ended."""
+        pieces: dict[Request, list[Piece]] = {request: [] for request in requests}
+        with closing(self.run(requests)) as events:
+            for request in requests:
+                while not (pieces[request] and pieces[request][-1].finish_reason):
+                    owner, piece = next(events)
+                    pieces[owner].append(piece)
+                yield join_pieces(request.prompt, pieces.pop(request))
