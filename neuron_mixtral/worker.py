@@ -48,6 +48,8 @@ class Worker:
         with self._lock:
             if self.failure:
                 raise BackendError(str(self.failure)) from self.failure
+            if self.stopped:
+                raise BackendError("a model cannot be used after a fork; load it in this process")
             self._listeners.update(dict.fromkeys(requests, listener))
             self._inbox.put((self.engine.add, requests))
 

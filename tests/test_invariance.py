@@ -1,5 +1,7 @@
 """An answer depends on its own prompt and settings, and on nothing else."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +104,33 @@ def test_a_next_turn_computes_only_its_new_tokens(request, checkpoint, backend):
         assert counters.tokens - before == 4  # the last answer's final token, and the new three
         # Going back is safe too: a wrapped ring has lost these positions and must start again.
         saved.assert_matches(model.generate(turn[:20], max_new_tokens=3, logprobs=True))
+
+
+PROCESSES = """
+import os, sys, threading
+from neuron_mixtral import NeuronMixtral, NeuronMixtralError
+model = NeuronMixtral.from_pretrained(sys.argv[1], backend="torch", dtype="float32")
+if os.fork() == 0:
+    try:
+        model.generate([3])
+    except NeuronMixtralError as fault:
+        print(fault, flush=True)
+    os._exit(0)
+os.wait()
+def later():
+    threading.main_thread().join()
+    print(model.generate([3], max_new_tokens=2).token_ids)
+threading.Thread(target=later).start()
+"""
+
+
+def test_a_forked_child_is_refused_and_a_thread_may_outlive_the_main_one(mixtral):
+    output = subprocess.check_output(
+        [sys.executable, "-c", PROCESSES, mixtral.path], text=True, timeout=300
+    )
+    refusal, tokens = output.splitlines()
+    assert "after a fork" in refusal
+    assert tokens == str(mixtral.greedy([3], 2))
 
 
 def test_closing_ends_calls_that_are_waiting(mixtral):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numba
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.backends import kernels
+from neuron_mixtral.backends.compute_thread import on_compute_thread
 from neuron_mixtral.backends.simd import PANEL
 from neuron_mixtral.backends.weights import Shards
 from neuron_mixtral.model.decoder import Layer, Weights, decode
@@ -21,10 +21,6 @@ from neuron_mixtral.step import Bucket, Row, Sampled, Step
 # How the kernels see each type; see `simd`.
 _STORED = {"bfloat16": "uint16", "float16": "int16", "float32": "float32", "int8": "int8"}
 _NO_SCALES = np.empty((0, PANEL), np.float32)
-# All parallel work, loading included, starts from this one thread. OpenMP keeps a team for each
-# thread that starts any, and once they outnumber the cores it sleeps between kernels instead of
-# spinning, which costs a third of the decoding speed.
-_COMPUTE = ThreadPoolExecutor(1, "compute")
 
 
 class Panels(NamedTuple):
@@ -80,7 +76,7 @@ class CpuRunner:
                 return True
             return False
 
-        while _COMPUTE.submit(load_next).result():  # one at a time, so that Ctrl-C is prompt
+        while on_compute_thread(load_next):  # one at a time, so that Ctrl-C is prompt
             pass
         specs = layout.weight_specs()
 
@@ -98,7 +94,7 @@ class CpuRunner:
         self.launch(Step([Row(slot=0, start=0, tokens=[0])], None))  # compiles the kernels
 
     def launch(self, step: Step) -> Callable[[], list[Sampled | np.ndarray]]:
-        logits = _COMPUTE.submit(self._logits, step.rows).result()
+        logits = on_compute_thread(lambda: self._logits(step.rows))
         return lambda: list(logits)
 
     @torch.inference_mode()
