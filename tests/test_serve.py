@@ -215,6 +215,12 @@ def test_a_bad_byte_spoils_only_its_own_line(server):
     assert ["error" in reply for reply in replies] == [True, True, False]
 
 
+def test_too_many_lines_are_refused(server):
+    assert (
+        server.http.post("/invocations", content=b"x\n" * 20001, headers=LINES).status_code == 413
+    )
+
+
 def test_metrics_count_and_the_log_holds_no_text(server):
     names = "generation_tokens_total", "time_to_first_token_seconds_count"
     before = [server.metric(name) for name in (*names, "inter_token_latency_seconds_count")]

@@ -129,6 +129,14 @@ def test_lmi_replies_a_key_a_deadline_and_a_clean_drain(talker):
         assert cut["generated_text"].startswith(plain["generated_text"])
         server.wait_until_idle()
 
+        with server.http.stream(
+            "POST", "/", json={"inputs": "a", "parameters": parameters, "stream": True}
+        ):
+            wait_until(lambda: server.metric("num_requests_running"))
+            late = server.invoke({"inputs": "a"})  # a static batch lets nothing in
+        assert (late.status_code, "before the first token" in late.text) == (429, True)
+        server.wait_until_idle()
+
         under_way = pool.submit(server.invoke, {"inputs": "Hello", "parameters": parameters})
         wait_until(lambda: server.metric("num_requests_running"))
         server.process.send_signal(signal.SIGTERM)
@@ -198,6 +206,9 @@ def test_variables_of_other_containers(caplog, tmp_path):
     assert "'OPTION_UNROLL' is set, and has no meaning here" in caplog.text
     with pytest.raises(NeuronMixtralError, match=r"disagree: MAX_TOTAL_TOKENS.*OPTION_N_POS"):
         environment.flag_defaults(flags, given | {"OPTION_N_POSITIONS": "128"})
+
+    with pytest.raises(NeuronMixtralError, match="API_KEY is empty"):
+        environment.flag_defaults(flags, {"NEURON_MIXTRAL_API_KEY": ""})
 
     folder = {"SAGEMAKER_MODEL_PATH": str(tmp_path)}
     with pytest.raises(NeuronMixtralError, match="name a model"):

@@ -47,6 +47,8 @@ _FOREIGN_PREFIXES = "OPTION_", "SM_ON_", "SM_VLLM_", "MAX_BATCH_"
 
 def flag_defaults(flags: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
     """Values for the flags that the command line leaves out. Ours win over the others."""
+    if not environ.get(f"{OWN_PREFIX}API_KEY", "unset").strip():  # a secret that failed to expand
+        raise SettingsError(f"{OWN_PREFIX}API_KEY is empty; unset it to serve without a key")
     environ = {name: value.strip() for name, value in environ.items() if value.strip()}
     own = {OWN_PREFIX + flag.upper(): flag for flag in flags}
     found = {flag: environ[name] for name, flag in own.items() if name in environ}

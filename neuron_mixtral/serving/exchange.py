@@ -27,6 +27,7 @@ request_log = logging.getLogger("neuron_mixtral.requests")
 JSON_LINES = "application/jsonlines"
 _LINES_TYPES = (JSON_LINES, "application/jsonl", "application/x-jsonlines", "application/x-ndjson")
 _INLINE_BYTES = 2048  # a larger body is parsed on another thread, so that /ping never waits
+_MAX_LINES = 20_000  # each costs memory until the last is answered
 _DISCONNECTED = 499  # for the log only
 
 
@@ -118,8 +119,12 @@ class Exchange:
 
     async def _lines(self, served: Served, data: bytes) -> None:
         """A line out for each line in. No more run than there are slots, to be fair."""
+        if max(data.count(b"\n"), data.count(b"\r")) > _MAX_LINES:
+            raise Refusal(413, f"the body has more than {_MAX_LINES} lines")
         lines = await _in_proportion(len(data), numbered_lines, data, "the body", False)
-        self.service.require_room(1)
+        assert self.service.model
+        at_once = min(len(lines), self.service.model.slots)
+        self.service.require_room(at_once)
         replies, remaining = [b""] * len(lines), enumerate(lines)
 
         async def work() -> None:
@@ -127,10 +132,9 @@ class Exchange:
                 replies[index] = encode_json(await self._line(served, line)) + b"\n"
                 await asyncio.sleep(0)  # a run of bad lines never waits for anything else
 
-        assert self.service.model
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(min(len(lines), self.service.model.slots)):
+                for _ in range(at_once):
                     group.create_task(work())
         except ExceptionGroup as faults:
             raise faults.exceptions[0] from None
@@ -145,8 +149,6 @@ class Exchange:
             await _in_proportion(len(line), call.parse, body)
             if call.streams:
                 raise RequestError("stream is not supported in a JSON Lines body")
-            if self.deadline is not None and asyncio.get_running_loop().time() >= self.deadline:
-                raise Refusal(408, "the deadline passed before this line was started")
             self.calls.append(call)
             await self.service.complete(call, self.deadline)
             return call.reply()

@@ -34,7 +34,8 @@ class _OpenAiCall(Call):
         stream_options.finish()
         self.choices = fields.count("n", 1, 1, MAX_SEQUENCES)
         fields.only(best_of=(1, self.choices), response_format=({"type": "text"},))
-        fields.ignore("model", "user", "metadata", "store", "service_tier", "prompt_cache_key")
+        fields.ignore("model", "user", "metadata", "store", "service_tier")
+        fields.ignore("prompt_cache_key", "safety_identifier")
         prompts, settings = self._read_own(fields)
         params = SamplingParams(**{"temperature": 1.0, **fields.sampling(), **settings})
         fields.finish()
@@ -106,7 +107,8 @@ class CompletionCall(_OpenAiCall):
     reply_object = chunk_object = "text_completion"
 
     def _read_own(self, fields: Fields) -> tuple[list[Any], dict[str, Any]]:
-        prompt = fields.take("prompt")
+        if (prompt := fields.take("prompt")) is None:
+            raise RequestError('the body needs a "prompt"')
         is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         prompts = prompt if is_batch else [prompt]
         alternatives, echo = (

@@ -65,7 +65,8 @@ class Service:
                     async for _ in updates:
                         pass
         except TimeoutError:
-            pass
+            if not any(call.pieces):  # an empty answer would hide the overload
+                raise Refusal(429, "the deadline passed before the first token") from None
 
     @contextmanager
     def running(self, call: Call) -> Iterator[AsyncIterator[int]]:
