@@ -1,6 +1,7 @@
 """`deploy` against moto. botocore validates every request against AWS's own service models."""
 
 import os
+import shutil
 
 import boto3
 import botocore.session
@@ -142,13 +143,14 @@ def test_update_and_delete(aws, artifact):
 
     def update_endpoint(_, arguments):  # moto has none
         aws.api.delete_endpoint(EndpointName=arguments["EndpointName"])
-        return aws.api.create_endpoint(**arguments)
+        return aws.api.create_endpoint(**{k: v for k, v in arguments.items() if "Name" in k})
 
     aws.answers["UpdateEndpoint"] = update_endpoint
     aws.calls.clear()
     changed = "--update", "--env", "NEURON_MIXTRAL_DEADLINE=55"
-    assert "--max-instances 2 keeps it" in deploy(artifact, *changed).error()
-    [second] = deploy(artifact, *changed, "--max-instances", "4").records()
+    assert "--instances 1 --max-instances 2 keeps it" in deploy(artifact, *changed).error()
+    [second] = deploy(artifact, *changed, "--instances", "2", "--max-instances", "4").records()
+    assert aws.sent("UpdateEndpoint")[0]["RetainAllVariantProperties"]
     assert (len(aws.sent("UpdateEndpoint")), aws.sent("PutObject")) == (1, [])
     assert second["model"] != first["model"]
     assert sorted(aws.models()) == sorted([second["model"], other["model"]])
@@ -204,11 +206,12 @@ def test_a_compiler_newer_than_the_image_gets_a_warning(
         assert caplog.text.count("SDK came with 2.26") == warnings
 
 
-def test_an_update_that_rolls_back_is_a_failure(aws, artifact):
-    [first] = deploy(artifact).records()
+def test_an_update_that_rolls_back_is_a_failure(aws, artifact, caplog):
+    [first] = deploy(artifact, "--env", "OLD=1").records()
     aws.answers["UpdateEndpoint"] = lambda *_: {}
     assert "went back to its old model" in deploy(artifact, "--update", "--env", "A=b").error()
     assert first["model"] in aws.models()
+    assert "This update drops OLD;" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -221,6 +224,9 @@ def test_an_update_that_rolls_back_is_a_failure(aws, artifact):
         (("--instance", "trn1.2xlarge"), "has trn1 chips, but target is inf2"),
         (("--instances", "3", "--max-instances", "2"), "below --instances"),
         (("--env", "NOVALUE"), "NAME=VALUE"),
+        (("--env", "MAX_BATCH_SIZE=16"), "compiled with batch_size 3, not 16"),
+        (("--env", "NEURON_MIXTRAL_DEADLINE=soon"), "--env deadline"),
+        (("--env", "NEURON_MIXTRAL_DIALECT=vllm"), "dialect must be one of"),
         (("--weights", "/absent"), "cannot find the weights"),
         (("--delete",), "--delete takes only"),
     ],
@@ -228,6 +234,22 @@ def test_an_update_that_rolls_back_is_a_failure(aws, artifact):
 def test_bad_input_creates_nothing(aws, artifact, flags, message):
     assert message in deploy(artifact, *flags).error()
     assert all(name.startswith(("Describe", "Head")) for name, _ in aws.calls)
+
+
+def test_the_index_in_use_is_uploaded_and_no_other_copy_of_the_weights(artifact, talker, tmp_path):
+    folder = shutil.copytree(talker.path, tmp_path / "tuned")
+    (folder / "model.safetensors").rename(folder / "output-1.safetensors")
+    for index, shard in (
+        ("model.safetensors", "output-1.safetensors"),
+        ("pytorch_model.bin", "1.bin"),
+    ):
+        (folder / f"{index}.index.json").write_text(json.dumps({"weight_map": {"x": shard}}))
+    (folder / "1.bin").touch()
+    files = deploy(artifact, "--dry-run", "--weights", folder).records()[0]["upload"]["files"]
+    assert [name for name in files if "safetensors" in name or ".bin" in name] == [
+        "checkpoint/model.safetensors.index.json",
+        "checkpoint/output-1.safetensors",
+    ]
 
 
 def test_an_artifact_without_neffs_is_refused(mixtral, tmp_path):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from neuron_mixtral.cli import serve
 from neuron_mixtral.cli.options import Json
 from neuron_mixtral.compile import artifact as artifacts
 from neuron_mixtral.errors import SettingsError
@@ -19,7 +20,9 @@ def deploy(
     name: Annotated[str, Option(help="The endpoint's name.")] = "neuron-mixtral",
     region: Annotated[str | None, Option(help="[default: that of your AWS profile]")] = None,
     instance: Annotated[str | None, Option(help="[default: the one compiled for]")] = None,
-    instances: Annotated[int, Option(min=1, help="How many to start with.")] = 1,
+    instances: Annotated[
+        int | None, Option(min=1, help="[default: 1, or in an update those running]")
+    ] = None,
     max_instances: Annotated[int | None, Option(min=1, help="Autoscale up to this.")] = None,
     env: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="For the server; may be repeated.")
@@ -33,7 +36,7 @@ def deploy(
     """Upload a compiled folder and its weights, and create a SageMaker endpoint for them."""
     if delete:
         others = artifact, image, role, bucket, instance, max_instances, env, weights
-        if any(others) or instances != 1 or update or dry_run:
+        if any(others) or instances or update or dry_run:
             raise SettingsError("--delete takes only --name and --region")
         _delete(name, region, as_json)
         return
@@ -43,23 +46,22 @@ def deploy(
         raise SettingsError(f"--env takes NAME=VALUE, not {unpaired[0]!r}")
     environment = dict(pair.split("=", 1) for pair in env or ())
     compiled = artifacts.read(artifact)
+    serve.check_environment(environment, compiled)
 
     from neuron_mixtral.serving.deployment import Wishes, describe, warn_of_skew
     from neuron_mixtral.serving.sagemaker import SageMaker
 
     wishes = Wishes(
-        name, image, role, bucket, instance, instances, max_instances, environment, weights
+        name, image, role, bucket, instance, instances, max_instances, environment, weights, update
     )
     planned = describe(compiled, wishes, download=False)
     warn_of_skew(compiled, image)
     if dry_run:
-        renamed = {"create_endpoint": "update_endpoint"} if update else {}
-        requests = {renamed.get(key, key): request for key, request in planned.requests.items()}
         upload = {"to": f"s3://{bucket}/{planned.prefix}", "files": sorted(planned.files)}
-        print(json.dumps({"upload": upload, **requests}, indent=None if as_json else 2))
+        print(json.dumps({"upload": upload, **planned.requests}, indent=None if as_json else 2))
         return
     sagemaker = SageMaker(region)
-    deployed = sagemaker.deploy(planned, lambda: describe(compiled, wishes, download=True), update)
+    deployed = sagemaker.deploy(planned, lambda: describe(compiled, wishes, download=True))
     model = deployed.requests["create_model"]["ModelName"]
     if as_json:
         print(json.dumps({"endpoint": name, "region": sagemaker.region, "model": model}))

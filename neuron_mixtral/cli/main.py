@@ -40,7 +40,7 @@ def _global_options(
     ] = False,
 ) -> None:
     if context.invoked_subcommand == "serve":
-        context.default_map = {"serve": serve.defaults()}
+        context.default_map = {"serve": serve.defaults(os.environ)}
 
 
 def main() -> None:

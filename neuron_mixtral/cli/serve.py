@@ -1,6 +1,7 @@
 """`neuron-mixtral serve`."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,9 +17,24 @@ if TYPE_CHECKING:
     from neuron_mixtral.session import Session
 
 
-def defaults() -> dict[str, str]:
+def defaults(environ: Mapping[str, str]) -> dict[str, str]:
     flags = [field.name for group in (ServerSettings, LoadFlags) for field in fields(group)]
-    return environment.flag_defaults(flags, os.environ)
+    return environment.flag_defaults(flags, environ)
+
+
+def check_environment(environ: Mapping[str, str], compiled: artifact.Artifact) -> None:
+    """Refuse now what a server on this artifact would refuse after its upload and start."""
+    from pydantic import TypeAdapter, ValidationError
+
+    given = defaults(environ)
+    try:
+        TypeAdapter(ServerSettings).validate_python(given)
+        compiled.require_options(TypeAdapter(LoadFlags).validate_python(given).options())
+    except ValidationError as faults:
+        fault = faults.errors()[0]
+        raise SettingsError(
+            " ".join(["--env", *map(str, fault["loc"])]) + f": {fault['msg']}"
+        ) from None
 
 
 @flag_groups(settings=ServerSettings, flags=LoadFlags)

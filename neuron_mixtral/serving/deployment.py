@@ -10,6 +10,7 @@ from typing import Any
 
 from neuron_mixtral import files, planning
 from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
+from neuron_mixtral.checkpoint.json_file import read_object
 from neuron_mixtral.checkpoint.location import SMALL_FILES
 from neuron_mixtral.checkpoint.source import Checkpoint
 from neuron_mixtral.compile.artifact import MANIFEST, Artifact
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 VARIANT = "AllTraffic"
 NEURON_AMI = "al2-ami-sagemaker-inference-neuron-2"  # without it, a host may have an old driver
 CHECKPOINT_FOLDER = "checkpoint"
+WEIGHTS_VARIABLE = f"{OWN_PREFIX}WEIGHTS"
 LONGEST_TIMEOUT = 3600
 MAX_VOLUME_GB = 512
 _HOSTED = [name for name in INSTANCES if name not in ("trn2.3xlarge", "trn2u.48xlarge")]
@@ -39,17 +41,16 @@ class Wishes:
     role: str
     bucket: str
     instance: str | None
-    instances: int
+    instances: int | None  # None: one, or in an update as many as there are
     max_instances: int | None
     environment: Mapping[str, str]
     weights: str | None
+    update: bool
 
 
 @dataclass(frozen=True)
 class Deployment:
-    name: str
-    max_instances: int | None
-    bucket: str
+    wishes: Wishes
     prefix: str
     files: dict[str, Path]  # by their names under the prefix
     requests: dict[str, dict[str, Any]]  # by boto3's names for them, in order
@@ -83,7 +84,7 @@ def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
         contents |= {f"{CHECKPOINT_FOLDER}/{name}": path for name, path in weights.items()}
         stamps = [(n, p.stat().st_size, p.stat().st_mtime_ns) for n, p in sorted(weights.items())]
         identity += [location.name, location.revision if location.on_hub else stamps]
-        environment[f"{OWN_PREFIX}WEIGHTS"] = f"{MODEL_FOLDER}/{CHECKPOINT_FOLDER}"
+        environment[WEIGHTS_VARIABLE] = f"{MODEL_FOLDER}/{CHECKPOINT_FOLDER}"
         unlisted = 0 if weights else Layout(artifact.config, Settings()).weight_bytes
 
     # New contents get a new prefix, since running instances may still download the old one.
@@ -95,8 +96,12 @@ def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
         "ModelDataSource": {"S3DataSource": {**source, "CompressionType": "None"}},
         "Environment": environment,
     }
-    variant = _variant(instance, wishes.instances, size)
+    variant = _variant(instance, wishes.instances or 1, size)
     version = f"{wishes.name}-{files.json_checksum([container, variant, wishes.role])[:8]}"
+    endpoint: dict[str, Any] = {"EndpointName": wishes.name, "EndpointConfigName": version}
+    if wishes.update:  # a fleet that has grown must not shrink under its load
+        is_scaled = wishes.max_instances not in (None, wishes.instances or 1)
+        endpoint["RetainAllVariantProperties"] = wishes.instances is None or is_scaled
     requests: dict[str, dict[str, Any]] = {
         "create_model": {
             "ModelName": version,
@@ -107,10 +112,10 @@ def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
             "EndpointConfigName": version,
             "ProductionVariants": [{"ModelName": version, **variant}],
         },
-        "create_endpoint": {"EndpointName": wishes.name, "EndpointConfigName": version},
+        "update_endpoint" if wishes.update else "create_endpoint": endpoint,
         **_scaling(wishes, artifact.settings.slots),
     }
-    return Deployment(wishes.name, wishes.max_instances, wishes.bucket, prefix, contents, requests)
+    return Deployment(wishes, prefix, contents, requests)
 
 
 def _check(wishes: Wishes) -> None:
@@ -122,7 +127,7 @@ def _check(wishes: Wishes) -> None:
     ):
         if not re.fullmatch(pattern, value):
             raise SettingsError(f"--{flag} must look like {example}, not {value!r}")
-    if wishes.max_instances is not None and wishes.max_instances < wishes.instances:
+    if wishes.max_instances is not None and wishes.max_instances < (wishes.instances or 1):
         raise SettingsError(f"--max-instances is below --instances ({wishes.instances})")
     for name, value in wishes.environment.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or len(value) > 1024:
@@ -160,9 +165,13 @@ def _checkpoint_files(checkpoint: Checkpoint) -> dict[str, Path]:
     if isinstance(checkpoint, GgufCheckpoint):
         return {path.name if len(weights) > 1 else "model.gguf": path for path in weights}
     small = [path for pattern in SMALL_FILES for path in location.folder.glob(pattern)]
-    is_used = {path.name.partition("-")[0].partition(".")[0] for path in weights}
-    small = [p for p in small if ".index." not in p.name or p.name.partition(".")[0] in is_used]
-    return {path.name: path for path in [*small, *weights]}
+    names = {path.name for path in weights}
+    unused = [
+        index
+        for index in location.folder.glob("*.index.json")
+        if not names.issuperset(read_object(index).get("weight_map", {}).values())
+    ]
+    return {path.name: path for path in [*small, *weights] if path not in unused}
 
 
 def _variant(instance: Instance, count: int, size: int) -> dict[str, Any]:
@@ -183,14 +192,14 @@ def _variant(instance: Instance, count: int, size: int) -> dict[str, Any]:
 
 
 def _scaling(wishes: Wishes, slots: int) -> dict[str, dict[str, Any]]:
-    if wishes.max_instances in (None, wishes.instances):
+    if wishes.max_instances in (None, wishes.instances or 1):
         return {}
     target = scaling_target(wishes.name)
     metric = {"PredefinedMetricType": "SageMakerVariantConcurrentRequestsPerModelHighResolution"}
     return {
         "register_scalable_target": {
             **target,
-            "MinCapacity": wishes.instances,
+            "MinCapacity": wishes.instances or 1,
             "MaxCapacity": wishes.max_instances,
         },
         "put_scaling_policy": {

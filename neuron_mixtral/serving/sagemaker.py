@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from neuron_mixtral.errors import DeployError
-from neuron_mixtral.serving.deployment import Deployment, scaling_target
+from neuron_mixtral.serving.deployment import WEIGHTS_VARIABLE, Deployment, Wishes, scaling_target
 from neuron_mixtral.serving.upload import upload
 
 log = logging.getLogger(__name__)
@@ -33,24 +33,24 @@ class SageMaker:
             self._s3, self._api = session.client("s3"), session.client("sagemaker")
             self._scaling = session.client("application-autoscaling")
 
-    def deploy(
-        self, planned: Deployment, fetch: Callable[[], Deployment], update: bool
-    ) -> Deployment:
+    def deploy(self, planned: Deployment, fetch: Callable[[], Deployment]) -> Deployment:
         """`fetch` may download weights, so it is called once the cheap checks have passed."""
-        name = planned.name
+        wishes, name = planned.wishes, planned.wishes.name
         with self._explained(name):
-            before = self._check_endpoint(name, update)
-            scaled = self._scaled_up_to(name) if before else None
-            if scaled and planned.max_instances is None:
+            before = self._check_endpoint(name, wishes.update)
+            scaled = self._scaled_between(name) if before else None
+            if scaled and None in (wishes.instances, wishes.max_instances):
                 raise DeployError(
-                    f"endpoint {name} autoscales: --max-instances {scaled} keeps it so, and "
-                    "--max-instances equal to --instances ends that"
+                    "endpoint {} autoscales: --instances {} --max-instances {} keeps it so, and "
+                    "two equal numbers end that".format(name, *scaled)
                 )
-            self._check_bucket(planned.bucket)
+            if before:
+                self._warn_of_dropped_variables(before["EndpointConfigName"], wishes)
+            self._check_bucket(wishes.bucket)
             deployment = fetch()
             requests = deployment.requests
-            self._left.append(f"files under s3://{deployment.bucket}/{deployment.prefix}")
-            upload(self._s3, deployment.bucket, deployment.prefix, deployment.files)
+            self._left.append(f"files under s3://{wishes.bucket}/{deployment.prefix}")
+            upload(self._s3, wishes.bucket, deployment.prefix, deployment.files)
 
             version = requests["create_model"]["ModelName"]
             if not self._find("describe_model", ModelName=version):
@@ -68,7 +68,7 @@ class SageMaker:
             if before is None:
                 self._start("create_endpoint", requests["create_endpoint"])
             elif is_changed:
-                self._start("update_endpoint", requests["create_endpoint"])
+                self._start("update_endpoint", requests["update_endpoint"])
             self._left.append(f"endpoint {name}, which is billed while it has instances")
             self._require_serving(name, version)
 
@@ -83,7 +83,7 @@ class SageMaker:
         with self._explained():
             gone = []
             if self._settled(name):  # SageMaker refuses to delete one that is changing
-                if self._scaled_up_to(name):
+                if self._scaled_between(name):
                     self._scaling.deregister_scalable_target(**scaling_target(name))
                 self._api.delete_endpoint(EndpointName=name)
                 gone.append(f"endpoint {name}")
@@ -112,11 +112,17 @@ class SageMaker:
         if (region := headers.get("x-amz-bucket-region", self.region)) != self.region:
             raise DeployError(f"bucket {bucket} is in {region}, but the endpoint in {self.region}")
 
-    def _scaled_up_to(self, name: str) -> int | None:
+    def _warn_of_dropped_variables(self, version: str, wishes: Wishes) -> None:
+        model = self._find("describe_model", ModelName=version) or {}
+        had = model.get("PrimaryContainer", {}).get("Environment", {})
+        if dropped := sorted(had.keys() - {*wishes.environment, WEIGHTS_VARIABLE}):
+            log.warning("This update drops %s; --env sets them again", ", ".join(dropped))
+
+    def _scaled_between(self, name: str) -> tuple[int, int] | None:
         found = self._scaling.describe_scalable_targets(
             ServiceNamespace="sagemaker", ResourceIds=[scaling_target(name)["ResourceId"]]
         )
-        return next((target["MaxCapacity"] for target in found["ScalableTargets"]), None)
+        return next(((t["MinCapacity"], t["MaxCapacity"]) for t in found["ScalableTargets"]), None)
 
     def _settled(self, name: str) -> dict[str, Any] | None:
         """The endpoint once it has stopped changing, or None if there is none."""

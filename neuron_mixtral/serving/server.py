@@ -14,12 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
-from neuron_mixtral import validation
 from neuron_mixtral.errors import BackendError, RequestError, SettingsError
 from neuron_mixtral.serving.app import create_app
 from neuron_mixtral.serving.call import Served
 from neuron_mixtral.serving.exchange import request_log
-from neuron_mixtral.serving.inputs import DIALECTS
 from neuron_mixtral.serving.service import Model, Service
 from neuron_mixtral.serving.settings import ServerSettings
 
@@ -38,7 +36,6 @@ _KEEP_ALIVE_SECONDS = 75
 
 def serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) -> None:
     """Returns after SIGTERM. /ping answers 503 from the start until the model is warm."""
-    validation.choice(SettingsError, "dialect", settings.dialect, DIALECTS)
     request_log.addHandler(logging.StreamHandler(sys.stdout))
     request_log.setLevel(logging.INFO)
     request_log.propagate = False

@@ -8,6 +8,8 @@ from typer import Option
 from neuron_mixtral import validation
 from neuron_mixtral.errors import SettingsError
 
+DIALECT_NAMES = "tgi", "lmi", "lmi-sse", "lmi-tgi-compat"
+
 
 @dataclass(frozen=True)
 class ServerSettings:
@@ -33,6 +35,7 @@ class ServerSettings:
     ] = False
 
     def __post_init__(self) -> None:
+        validation.choice(SettingsError, "dialect", self.dialect, DIALECT_NAMES)
         validation.number(SettingsError, "grace", self.grace, 0)
         validation.number(SettingsError, "step_timeout", self.step_timeout, 0.001)
         if self.deadline is not None:
