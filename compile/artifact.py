@@ -1,6 +1,8 @@
 """An artifact: a movable, read-only folder of compiled graphs. docs/neuron.md gives the format."""
 
+import glob
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -9,13 +11,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from neuron_mixtral import files
+from neuron_mixtral import files, progress
 from neuron_mixtral.config import ModelConfig
 from neuron_mixtral.errors import ArtifactError
 from neuron_mixtral.graph import Graph
 from neuron_mixtral.settings import Options, Settings
 from neuron_mixtral.step import Bucket
 from neuron_mixtral.version import __version__
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -72,8 +76,15 @@ def is_artifact(source: str | os.PathLike[str]) -> bool:
 
 def check_destination(folder: Path) -> None:
     """Only an empty folder or an earlier artifact, with nothing else in it, is ever replaced."""
+    for left in folder.absolute().parent.glob(f".{glob.escape(folder.name)}{files.PARTIAL}*"):
+        log.warning("%s is from another compile. If that was killed, delete it.", left)
     if not folder.exists():
         return
+    if folder.is_mount() or Path.cwd().is_relative_to(folder.resolve()):
+        raise ArtifactError(
+            f"{folder} is a mount point or the working directory, and so cannot be replaced; "
+            "name a folder inside it"
+        )
     if not folder.is_dir():
         raise ArtifactError(f"{folder} exists and is not a folder")
     try:
@@ -135,10 +146,18 @@ def _copy_graph(bucket: Bucket, graph: Graph, folder: Path) -> dict[str, Any]:
     return {**record, "inputs": graph.inputs, "outputs": graph.outputs}
 
 
-def read(source: str | os.PathLike[str], verify_files: bool = True) -> Artifact:
-    """Open an artifact without writing to it."""
+def read(source: str | os.PathLike[str]) -> Artifact:
+    """Open an artifact without writing to it. Only its manifest is checked: see `verify_files`."""
     folder = Path(source).expanduser()
-    manifest = _manifest(folder)
+    if not (folder / MANIFEST).exists():
+        reason = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+        raise ArtifactError(f"{folder} is not a folder written by `compile`: {reason}")
+    return _described(folder, _manifest(folder))
+
+
+def verify_files(artifact: Artifact) -> None:
+    """With weights this reads many gigabytes, so it comes after every cheaper check."""
+    folder, checksums = artifact.folder, artifact.checksums
 
     def verify(name: str) -> None:
         try:
@@ -147,16 +166,17 @@ def read(source: str | os.PathLike[str], verify_files: bool = True) -> Artifact:
             raise ArtifactError(
                 f"{folder} is incomplete: cannot read {name} ({fault.strerror})"
             ) from None
-        if found != (expected := manifest["checksums"][name]):
+        if found != checksums[name]:
             raise ArtifactError(
                 f"{folder / name} is damaged: its checksum is {found[:12]}, and the manifest "
-                f"has {expected[:12]}"
+                f"has {checksums[name][:12]}"
             )
 
-    if verify_files:
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(verify, manifest["checksums"]))
-    return _described(folder, manifest)
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(verify, checksums)
+        list(
+            progress.track(results, "Checking", len(checksums)) if artifact.has_weights else results
+        )
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

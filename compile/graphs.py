@@ -91,7 +91,8 @@ def _default_jobs() -> int:
 
 
 def _source_key(program: Program) -> str:
-    """A digest of the program's package and of this one, so that no edit finds a stale graph."""
+    """A digest of the code that can shape a graph: the program's package, the records above it,
+    and this package."""
     program_file = sys.modules[type(program).__module__].__file__ or ""
-    folders = Path(program_file).parent, Path(__file__).parent
+    folders = *Path(program_file).parents[:2], Path(__file__).parent
     return key_of(*(path.read_bytes() for f in folders for path in sorted(f.glob("*.py"))))

@@ -55,6 +55,8 @@ def build_artifact(
         raise SettingsError("name the hardware with --instance or --target, or pass --hlo-only")
     if hlo_only and jobs is not None:
         raise SettingsError("--jobs counts runs of neuronx-cc, and --hlo-only makes none")
+    if artifact.is_artifact(source):
+        raise SettingsError(f"{source} is compiled already; compile its checkpoint instead")
     artifact.check_destination(output)
     checkpoint = open_checkpoint(source, revision)
     config, settings = options.resolve(checkpoint.config)

@@ -62,6 +62,8 @@ def load(
     revision: str | None = None,
     weights: PathLike | None = None,
 ) -> Loaded:
+    if not isinstance(source, str | os.PathLike):
+        raise SettingsError(f"the source must be a hub id or a path, not {type(source).__name__}")
     backend = choice.choose_backend(backend)
     torch_device = choice.choose_device(backend, device)
     if artifacts.is_artifact(source):
@@ -137,6 +139,7 @@ def _from_artifact(
         raise SettingsError("an artifact fixes its revision; to use another, pass weights as well")
     if backend == "neuron":
         neuron.require_runnable(artifact)
+    artifacts.verify_files(artifact)
     config, settings = artifact.config, artifact.settings
     tokenizer = Tokenizer.restore(artifact.folder)
     if backend == "torch":
@@ -148,6 +151,12 @@ def _from_artifact(
             layout, tokenizer, partial(_stored_shards, artifact, layout), lambda: artifact.graphs
         )
 
+    if weights is None and artifact.has_weights:
+        log.warning(
+            "The weights in %s are sharded for %d ranks, which takes the sim or neuron backend. "
+            "torch needs the original checkpoint.",
+            *(artifact.folder, artifact.settings.tp_degree),
+        )
     checkpoint = artifact_checkpoint(artifact, weights, revision)
     log.info("Reading weights from %s", checkpoint.location.name)
     layout = Layout(replace(checkpoint.config, sliding_window=config.sliding_window), settings)

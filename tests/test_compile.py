@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -137,6 +138,18 @@ def test_a_folder_with_other_files_is_never_replaced(compile_, tmp_path):
     (tmp_path / "artifact/notes.txt").write_text("mine")
     assert "holds other files, such as notes.txt" in compile_().error()
     assert (tmp_path / "artifact/notes.txt").read_text() == "mine"
+
+
+def test_the_working_directory_is_never_replaced(compile_, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert "name a folder inside it" in compile_("--output", ".").error()
+
+
+def test_sigterm_leaves_no_half_written_folder(compile_, tmp_path):
+    with mock.patch("safetensors.torch.save_file", lambda *_: signal.raise_signal(signal.SIGTERM)):
+        assert compile_("--with-weights").status == 143
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
 def test_with_no_compiler_the_message_gives_the_install_command(compile_, tmp_path, monkeypatch):

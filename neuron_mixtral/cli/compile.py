@@ -1,18 +1,20 @@
 """`neuron-mixtral compile`."""
 
 import json
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from neuron_mixtral.cli.options import InstanceName, Json, ShapeFlags, Source, Target, flag_groups
+from neuron_mixtral.cli.options import InstanceName, Json, ShapeFlags, Target, flag_groups
 from neuron_mixtral.hardware import find_instance
 
 
 @flag_groups(flags=ShapeFlags)
 def compile(
-    source: Source,
+    source: Annotated[str, Argument(help="A hub id, a checkpoint folder or a GGUF file.")],
     flags: ShapeFlags,
     output: Annotated[Path, Option(help="The folder to write.")],
     instance: InstanceName = None,
@@ -31,6 +33,7 @@ def compile(
     from neuron_mixtral.building import build_artifact
     from neuron_mixtral.compile.cache import Cache
 
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we clean up
     artifact = build_artifact(
         source,
         output.expanduser(),

@@ -56,6 +56,7 @@ def deploy(
     )
     planned = describe(compiled, wishes, download=False)
     warn_of_skew(compiled, image)
+    artifacts.verify_files(compiled)
     if dry_run:
         upload = {"to": f"s3://{bucket}/{planned.prefix}", "files": sorted(planned.files)}
         print(json.dumps({"upload": upload, **planned.requests}, indent=None if as_json else 2))

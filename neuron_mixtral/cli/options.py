@@ -20,7 +20,8 @@ Source = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print machine-readable results.")]
 CacheDir = Annotated[
-    Path | None, Option(help="The graph cache. [default: ~/.cache/neuron-mixtral]")
+    Path | None,
+    Option(help="The graph cache. [default: $NEURON_MIXTRAL_CACHE, or ~/.cache/neuron-mixtral]"),
 ]
 InstanceName = Annotated[str | None, Option(help="An instance type, such as inf2.24xlarge.")]
 Target = Annotated[str | None, Option(help="A chip: inf2, trn1, trn2 or trn3.")]

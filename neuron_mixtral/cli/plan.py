@@ -44,7 +44,7 @@ def plan(
     from neuron_mixtral.graph_costs import step_costs
     from neuron_mixtral.model.sharding import Layout
 
-    compiled = artifact.read(source, verify_files=graphs) if artifact.is_artifact(source) else None
+    compiled = artifact.read(source) if artifact.is_artifact(source) else None
     if compiled:
         compiled.require_options(options)
         config, settings = compiled.config, compiled.settings
@@ -70,6 +70,8 @@ def plan(
             if not as_json:
                 print(f"\n`compile` would use: {settings}")
         if graphs:
+            if compiled:
+                artifact.verify_files(compiled)
             layout = Layout(config, settings)
             found = compiled.graphs if compiled else build_graphs(layout, Cache(flags.cache_dir))
             chip = (

@@ -54,7 +54,7 @@ def serve(
         source, weights = environment.find_model(os.environ)
         flags = replace(flags, weights=flags.weights or weights)
     is_compiled = artifact.is_artifact(source)
-    name = artifact.read(source, verify_files=False).source if is_compiled else source
+    name = artifact.read(source).source if is_compiled else source
 
     def load() -> "Session":
         from neuron_mixtral.backends.choice import choose_backend

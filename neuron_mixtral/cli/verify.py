@@ -22,7 +22,10 @@ def verify(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check a backend against the CPU, small graphs first, and name the first step that fails."""
+    """Check a backend against the CPU, small graphs first, and name the first step that fails.
+
+    The small models run on --tp-degree ranks, or on two if it is not given.
+    """
     for field in fields(flags) if source is None else ():
         if field.name not in _WITHOUT_SOURCE and getattr(flags, field.name) != field.default:
             raise SettingsError(f"--{field.name.replace('_', '-')} applies only with a SOURCE")

@@ -44,7 +44,7 @@ class MixtralForSampling:
         self._compiled: PathLike | None = None
         self._stepper: Stepper | None = None
         is_compiled = artifact.is_artifact(path)
-        config = (artifact.read(path, False) if is_compiled else open_checkpoint(path)).config
+        config = (artifact.read(path) if is_compiled else open_checkpoint(path)).config
         given, ends = options.given(), list(dict.fromkeys(config.eos_token_ids))
         self.batch_sizes = list(given["batch_size"])
         self.config = SimpleNamespace(

@@ -81,7 +81,7 @@ def check_checkpoint(source: str, options: dict[str, Any]) -> str:
     if options["weights"]:
         source = options["weights"]
     elif artifact.is_artifact(source):
-        compiled = artifact.read(source, verify_files=False)
+        compiled = artifact.read(source)
         source, revision = compiled.source, compiled.revision
     reference = _load_reference(source, revision, layout)
     return _compare(reference, answers, layout.settings.quantize or layout.settings.dtype)
