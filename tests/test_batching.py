@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from neuron_mixtral.batching.admission import ADMISSIONS
 from neuron_mixtral.batching.buckets import bucket_list
+from neuron_mixtral.batching.slots import Slots
 from neuron_mixtral.model import attention
 from neuron_mixtral.model.program import pack_rows, unpack_rows
 from neuron_mixtral.settings import Settings

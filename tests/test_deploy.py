@@ -1,5 +1,6 @@
 """`deploy` against moto. botocore validates every request against AWS's own service models."""
 
+import json
 import os
 import shutil
 
