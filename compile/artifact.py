@@ -76,8 +76,6 @@ def is_artifact(source: str | os.PathLike[str]) -> bool:
 
 def check_destination(folder: Path) -> None:
     """Only an empty folder or an earlier artifact, with nothing else in it, is ever replaced."""
-    for left in folder.absolute().parent.glob(f".{glob.escape(folder.name)}{files.PARTIAL}*"):
-        log.warning("%s is from another compile. If that was killed, delete it.", left)
     if not folder.exists():
         return
     if folder.is_mount() or Path.cwd().is_relative_to(folder.resolve()):
@@ -96,6 +94,11 @@ def check_destination(folder: Path) -> None:
             raise ArtifactError(
                 f"{folder} holds other files, such as {path.name}; choose a new folder"
             )
+
+
+def warn_of_leftovers(folder: Path) -> None:
+    for left in folder.absolute().parent.glob(f".{glob.escape(folder.name)}{files.PARTIAL}*"):
+        log.warning("%s is from another compile. If that was killed, delete it.", left)
 
 
 def check_space(folder: Path, needed: int) -> None:

@@ -58,6 +58,7 @@ def build_artifact(
     if artifact.is_artifact(source):
         raise SettingsError(f"{source} is compiled already; compile its checkpoint instead")
     artifact.check_destination(output)
+    artifact.warn_of_leftovers(output)
     checkpoint = open_checkpoint(source, revision)
     config, settings = options.resolve(checkpoint.config)
     if instance:

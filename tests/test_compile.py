@@ -152,6 +152,12 @@ def test_sigterm_leaves_no_half_written_folder(compile_, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
+def test_only_another_compiles_leftovers_get_a_warning(compile_, tmp_path, caplog):
+    (tmp_path / ".artifact.partial-killed").mkdir()
+    assert compile_().status == 0
+    assert caplog.text.count("is from another compile") == caplog.text.count("partial-killed") == 1
+
+
 def test_with_no_compiler_the_message_gives_the_install_command(compile_, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     if Path(commands.COMMAND[0]).with_name("neuronx-cc").exists():

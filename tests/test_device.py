@@ -149,6 +149,7 @@ def test_an_artifact_without_neffs_is_not_compiled_by_loading(sdk, windowed, tmp
 
 def test_one_rank_failing_gives_every_caller_an_error(artifact, monkeypatch):
     monkeypatch.setenv("NEURON_RT_EXEC_TIMEOUT", "100000")  # its peer never comes back
+    monkeypatch.setenv("STAND_IN_FAILING_RANK", "-1")  # adding a variable later would race with C
     model, streaming = load(artifact), threading.Barrier(4)
 
     def call(token):

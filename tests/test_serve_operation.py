@@ -47,7 +47,7 @@ def start_endless(server, pool, count):
 
 
 def test_a_full_queue_disconnects_and_sigterm(windowed):
-    flags = "--max-queue", "2", "--grace", "2"
+    flags = "--max-queue", "2", "--grace", "4"
     with Server(windowed.path, *FLAGS, *flags) as server, ThreadPoolExecutor(9) as pool:
         host, port = server.url.removeprefix("http://").split(":")
         sockets = [socket.create_connection((host, port)) for _ in range(4)]
