@@ -1,7 +1,8 @@
 """The `torch` backend on a CPU: the decoder over `kernels`, with no padding and no idle rows."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numba
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from neuron_mixtral.backends import kernels
 from neuron_mixtral.backends.compute_thread import on_compute_thread
+from neuron_mixtral.backends.memory import return_freed_memory
 from neuron_mixtral.backends.simd import PANEL
 from neuron_mixtral.backends.weights import Shards
+from neuron_mixtral.graph import TensorSpec
 from neuron_mixtral.model.decoder import Layer, Weights, decode
 from neuron_mixtral.model.sharding import QUANTIZED, Layout, role_of
 from neuron_mixtral.model.window import window_start
@@ -40,18 +43,31 @@ def _zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def _to_panels(weight: Tensor) -> np.ndarray:
-    """[..., out, in] to [panels, in, PANEL]. Each matrix of a stack is padded on its own."""
-    *_, width, depth = weight.shape
-    stored = _STORED[str(weight.dtype).removeprefix("torch.")]
-    stack = weight.reshape(-1, width, depth)
-    panels = _zeros((len(stack), _panel_count(width), depth, PANEL), stored)
+def _allocate_panels(specs: Mapping[str, TensorSpec]) -> dict[str, np.ndarray]:
+    """[matrices, panels, in, PANEL] for each [..., out, in], all in one allocation.
+
+    Allocated one by one, they would pin the holes that loading's temporary tensors leave.
+    """
+    padded = {
+        name: TensorSpec((math.prod(shape[:-2]), _panel_count(shape[-2]), shape[-1], PANEL), dtype)
+        for name, (shape, dtype) in specs.items()
+    }
+    ends = np.cumsum([spec.nbytes for spec in padded.values()])
+    parts = np.split(_zeros((ends[-1],), "uint8"), ends[:-1])
+    return {
+        name: part.view(_STORED[dtype]).reshape(shape)
+        for part, (name, (shape, dtype)) in zip(parts, padded.items(), strict=True)
+    }
+
+
+def _fill(panels: np.ndarray, weight: Tensor) -> None:
+    """Each matrix of a stack is padded on its own."""
+    stack = weight.reshape(len(panels), -1, panels.shape[2])
     target = torch.from_numpy(panels).view(weight.dtype).transpose(2, 3)
-    whole, rest = divmod(width, PANEL)
+    whole, rest = divmod(stack.shape[1], PANEL)
     target[:, :whole] = stack[:, : whole * PANEL].unflatten(1, (whole, PANEL))
     if rest:
         target[:, whole, :rest] = stack[:, whole * PANEL :]
-    return panels.reshape(-1, depth, PANEL)
 
 
 class CpuRunner:
@@ -60,15 +76,19 @@ class CpuRunner:
 
     def __init__(self, layout: Layout, shards: Shards) -> None:
         self.config, self.ring = layout.config, layout.ring
+        specs = layout.weight_specs()
+        matrices = {  # scales are laid out as a matrix with one input
+            name: spec._replace(shape=(*spec.shape, 1)) if name.endswith(".scale") else spec
+            for name, spec in specs.items()
+            if role_of(name) in (*QUANTIZED, "router")
+        }
+        packed = _allocate_panels(matrices)
         tensors: dict[str, Tensor] = {}
-        packed: dict[str, np.ndarray] = {}
 
         def load_next() -> bool:
             for name, shard in itertools.islice(shards, 1):
-                if name.endswith(".scale"):
-                    packed[name] = _to_panels(shard(0)[..., None]).reshape(-1, PANEL)
-                elif role_of(name) in (*QUANTIZED, "router"):
-                    packed[name] = _to_panels(shard(0))
+                if name in packed:
+                    _fill(packed[name], shard(0))
                 else:  # copied, so that the checkpoint's files are not kept mapped
                     tensors[name] = (
                         shard(0).clone() if name == "embedding" else shard(0).float().clone()
@@ -77,12 +97,12 @@ class CpuRunner:
             return False
 
         while on_compute_thread(load_next):  # one at a time, so that Ctrl-C is prompt
-            pass
-        specs = layout.weight_specs()
+            return_freed_memory()
 
         def matrix(name: str) -> Panels:
-            scales = packed.get(f"{name}.scale", _NO_SCALES)
-            return Panels(packed[name], scales, specs[name].shape[-2])
+            width, depth = specs[name].shape[-2:]
+            scales = packed.get(f"{name}.scale", _NO_SCALES).reshape(-1, PANEL)
+            return Panels(packed[name].reshape(-1, depth, PANEL), scales, width)
 
         self.weights = Weights.named(self.config, tensors, matrix)
         self.rotary = tensors["rotary"].numpy()

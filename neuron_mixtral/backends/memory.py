@@ -1,5 +1,6 @@
-"""Refuses a model that this machine cannot hold, before any of it is downloaded or read."""
+"""Host memory: refusing a model that cannot fit before it is read, and giving back what is free."""
 
+import ctypes
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,3 +35,9 @@ def require_memory(layout: Layout, device: torch.device) -> None:
             f"{available / GIB:.1f} GiB of memory available. quantize='int8' halves the weights, "
             "and a lower batch_size or max_length shrinks the cache."
         )
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that large temporary tensors leave. Other systems have no such call."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)

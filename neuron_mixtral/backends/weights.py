@@ -55,11 +55,12 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Symmetric int8 with a scale for each output channel: `weight ≈ values * scale[..., None]`."""
     rows = weight.reshape(-1, weight.shape[-1])
     values, scale = torch.empty_like(rows, dtype=torch.int8), torch.empty(len(rows))
-    for start in range(0, len(rows), 1024):  # in parts, so that no float32 copy is ever whole
-        part = slice(start, start + 1024)
-        wide = rows[part].float()
-        scale[part] = wide.abs().amax(-1).clamp(min=1e-30) / 127
-        values[part] = (wide / scale[part, None]).round_()
+    buffer = torch.empty(1024, rows.shape[1])  # a part at a time, so no float32 copy is ever whole
+    for start in range(0, len(rows), len(buffer)):
+        part = slice(start, start + len(buffer))
+        wide = buffer[: len(rows[part])].copy_(rows[part])
+        scale[part] = torch.maximum(wide.amax(-1), -wide.amin(-1)).clamp(min=1e-30) / 127
+        values[part] = wide.div_(scale[part, None]).round_()
     return values.reshape(weight.shape), scale.reshape(weight.shape[:-1])
 
 
