@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 torch.set_num_threads(1)
+# A background job inherits SIGINT as ignored, and the tests need Ctrl-C to interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # No test may reach AWS, whatever this machine is logged in to.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
