@@ -3,6 +3,11 @@
 from neuron_mixtral.model.window import window_start
 
 
+def can_resume(position: int, reached: int, ring: int, window: int | None) -> bool:
+    """Whether a ring written up to `reached` still holds all that `position` attends to."""
+    return window_start(position, window) >= reached - ring
+
+
 class Slots:
     def __init__(self, count: int, ring: int, window: int | None) -> None:
         self.count, self.ring, self.window = count, ring, window
@@ -38,8 +43,7 @@ class Slots:
         # The prompt's last token is always computed, as its logits are needed.
         held = self.free[slot]
         match = _common_prefix(held, prompt, min(len(held), len(prompt) - 1))
-        oldest_kept = self._reached[slot] - self.ring  # a ring that has wrapped has lost its start
-        return match if window_start(match, self.window) >= oldest_kept else 0
+        return match if can_resume(match, self._reached[slot], self.ring, self.window) else 0
 
 
 def _common_prefix(a: list[int], b: list[int], limit: int) -> int:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from neuron_mixtral.batching.buckets import fit
+from neuron_mixtral.batching.slots import can_resume
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.loader import Loaded
-from neuron_mixtral.model.window import window_start
 from neuron_mixtral.step import Row, Step
 
 
@@ -58,7 +58,7 @@ class Stepper:
             raise RequestError(
                 f"slot {slot} holds {self._lengths[slot]} tokens, so cannot go on at {row.start}"
             )
-        if window_start(row.start, config.sliding_window) < self._reached[slot] - self._layout.ring:
+        if not can_resume(row.start, self._reached[slot], self._layout.ring, config.sliding_window):
             raise RequestError(
                 f"slot {slot} cannot go back to {row.start}: its window has moved on"
             )
