@@ -1,6 +1,5 @@
 """`NeuronMixtral`, the Python front door."""
 
-import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from numbers import Number
@@ -12,13 +11,13 @@ from torch import Tensor
 from neuron_mixtral import validation
 from neuron_mixtral.batching import padding
 from neuron_mixtral.errors import RequestError
+from neuron_mixtral.loader import PathLike
 from neuron_mixtral.request import Completion, Piece, SamplingParams
 from neuron_mixtral.session import Params, Session
 from neuron_mixtral.settings import Options
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-PathLike = str | os.PathLike[str]
 
 
 class NeuronMixtral:

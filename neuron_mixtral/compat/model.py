@@ -1,7 +1,6 @@
 """`MixtralForSampling`: the old library's calls, over our runner."""
 
 import logging
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,12 +23,12 @@ from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.errors import ArtifactError, BackendError, RequestError, SettingsError
 from neuron_mixtral.hardware import whole_chip_family
 from neuron_mixtral.host_sampling import draw_token
+from neuron_mixtral.loader import PathLike
 from neuron_mixtral.request import SamplingParams
 from neuron_mixtral.settings import Options
 from neuron_mixtral.step import Draw
 
 log = logging.getLogger(__name__)
-PathLike = str | os.PathLike[str]
 _AMP = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
