@@ -47,6 +47,14 @@ class Wishes:
     weights: str | None
     update: bool
 
+    @property
+    def min_instances(self) -> int:
+        return self.instances or 1
+
+    @property
+    def autoscales(self) -> bool:
+        return self.max_instances not in (None, self.min_instances)
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -96,12 +104,11 @@ def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
         "ModelDataSource": {"S3DataSource": {**source, "CompressionType": "None"}},
         "Environment": environment,
     }
-    variant = _variant(instance, wishes.instances or 1, size)
+    variant = _variant(instance, wishes.min_instances, size)
     version = f"{wishes.name}-{files.json_checksum([container, variant, wishes.role])[:8]}"
     endpoint: dict[str, Any] = {"EndpointName": wishes.name, "EndpointConfigName": version}
     if wishes.update:  # a fleet that has grown must not shrink under its load
-        is_scaled = wishes.max_instances not in (None, wishes.instances or 1)
-        endpoint["RetainAllVariantProperties"] = wishes.instances is None or is_scaled
+        endpoint["RetainAllVariantProperties"] = wishes.instances is None or wishes.autoscales
     requests: dict[str, dict[str, Any]] = {
         "create_model": {
             "ModelName": version,
@@ -127,7 +134,7 @@ def _check(wishes: Wishes) -> None:
     ):
         if not re.fullmatch(pattern, value):
             raise SettingsError(f"--{flag} must look like {example}, not {value!r}")
-    if wishes.max_instances is not None and wishes.max_instances < (wishes.instances or 1):
+    if wishes.max_instances is not None and wishes.max_instances < wishes.min_instances:
         raise SettingsError(f"--max-instances is below --instances ({wishes.instances})")
     for name, value in wishes.environment.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or len(value) > 1024:
@@ -192,14 +199,14 @@ def _variant(instance: Instance, count: int, size: int) -> dict[str, Any]:
 
 
 def _scaling(wishes: Wishes, slots: int) -> dict[str, dict[str, Any]]:
-    if wishes.max_instances in (None, wishes.instances or 1):
+    if not wishes.autoscales:
         return {}
     target = scaling_target(wishes.name)
     metric = {"PredefinedMetricType": "SageMakerVariantConcurrentRequestsPerModelHighResolution"}
     return {
         "register_scalable_target": {
             **target,
-            "MinCapacity": wishes.instances or 1,
+            "MinCapacity": wishes.min_instances,
             "MaxCapacity": wishes.max_instances,
         },
         "put_scaling_policy": {

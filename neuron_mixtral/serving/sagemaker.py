@@ -9,7 +9,7 @@ from typing import Any
 
 from neuron_mixtral.errors import DeployError
 from neuron_mixtral.serving.deployment import WEIGHTS_VARIABLE, Deployment, Wishes, scaling_target
-from neuron_mixtral.serving.upload import upload
+from neuron_mixtral.serving.upload import listed, upload
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class SageMaker:
             self._left.append(f"endpoint config {version}")
 
             is_changed = before is not None and before["EndpointConfigName"] != version
-            if scaled and (is_changed or "put_scaling_policy" not in requests):
+            if scaled and (is_changed or not wishes.autoscales):
                 # SageMaker refuses most updates of a variant that is being scaled.
                 self._scaling.deregister_scalable_target(**scaling_target(name))
                 self._left.append("the endpoint with its autoscaling removed")
@@ -127,9 +127,9 @@ class SageMaker:
     def _settled(self, name: str) -> dict[str, Any] | None:
         """The endpoint once it has stopped changing, or None if there is none."""
         began, shown = time.monotonic(), None
-        while (found := self._find("describe_endpoint", EndpointName=name)) and found[
-            "EndpointStatus"
-        ] in _BUSY:
+        while found := self._find("describe_endpoint", EndpointName=name):
+            if found["EndpointStatus"] not in _BUSY:
+                break
             state = found["EndpointStatus"], int(time.monotonic() - began) // 60
             if state != shown:
                 log.info("Endpoint %s: %s, %d min", name, *(shown := state))
@@ -158,8 +158,8 @@ class SageMaker:
     def _delete_versions(self, name: str, keep: str | None) -> list[str]:
         gone = []
         for kind, field in (("endpoint_config", "EndpointConfig"), ("model", "Model")):
-            pages = self._api.get_paginator(f"list_{kind}s").paginate(NameContains=name)
-            for found in [item[f"{field}Name"] for page in pages for item in page[f"{field}s"]]:
+            for item in listed(self._api, f"list_{kind}s", f"{field}s", NameContains=name):
+                found = item[f"{field}Name"]
                 if found != keep and re.fullmatch(f"{name}-[0-9a-f]{{8}}", found):
                     getattr(self._api, f"delete_{kind}")(**{f"{field}Name": found})
                     gone.append(f"{kind.replace('_', ' ')} {found}")

@@ -20,7 +20,7 @@ THREADS = 8
 def upload(s3: Any, bucket: str, prefix: str, files: Mapping[str, Path]) -> None:
     present = {
         item["Key"]: item["Size"]
-        for item in _listed(s3, "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
+        for item in listed(s3, "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
     }
     missing = {
         prefix + name: path
@@ -46,11 +46,11 @@ def upload(s3: Any, bucket: str, prefix: str, files: Mapping[str, Path]) -> None
 
 def _upload_parts(s3: Any, pool: ThreadPoolExecutor, path: Path, **where: str) -> None:
     bucket, key = where["Bucket"], where["Key"]
-    unfinished = _listed(s3, "list_multipart_uploads", "Uploads", Bucket=bucket, Prefix=key)
+    unfinished = listed(s3, "list_multipart_uploads", "Uploads", Bucket=bucket, Prefix=key)
     begun = next((each for each in unfinished if each["Key"] == key), None)
     begun = begun or s3.create_multipart_upload(**where, ChecksumAlgorithm="CRC32")
     where["UploadId"] = begun["UploadId"]
-    stored = {part["PartNumber"]: part for part in _listed(s3, "list_parts", "Parts", **where)}
+    stored = {part["PartNumber"]: part for part in listed(s3, "list_parts", "Parts", **where)}
     size = path.stat().st_size
 
     def send(start: int) -> dict[str, Any]:
@@ -70,6 +70,7 @@ def _upload_parts(s3: Any, pool: ThreadPoolExecutor, path: Path, **where: str) -
     s3.complete_multipart_upload(**where, MultipartUpload={"Parts": parts})
 
 
-def _listed(s3: Any, operation: str, field: str, **arguments: str) -> list[dict[str, Any]]:
-    pages = s3.get_paginator(operation).paginate(**arguments)
+def listed(client: Any, operation: str, field: str, **arguments: str) -> list[dict[str, Any]]:
+    """The items on every page of a boto3 listing."""
+    pages = client.get_paginator(operation).paginate(**arguments)
     return [item for page in pages for item in page.get(field, [])]
