@@ -26,6 +26,7 @@ def passages(lengths: list[int], seed: int) -> list[list[int]]:
     ]
 
 
+@cache
 def sentences() -> list[str]:
     return re.split(r"(?<=[.?])\s+", PROSE.read_text().strip())
 
