@@ -73,6 +73,13 @@ def native(saved, folder):
     return folder
 
 
+def native_pickled(saved, folder):
+    path = native(saved, folder) / "consolidated.safetensors"
+    torch.save(load_file(path), folder / "consolidated.00.pth")
+    path.unlink()
+    return folder
+
+
 def gguf_merged(saved, folder):
     return write_gguf(saved.path, folder / "m.gguf")
 
@@ -95,7 +102,17 @@ def assert_same_logits(saved, source, **options):
 
 
 @pytest.mark.parametrize(
-    "form", [fused, pickled, pickled_shards, native, gguf_merged, gguf_by_expert, gguf_split]
+    "form",
+    [
+        fused,
+        pickled,
+        pickled_shards,
+        native,
+        native_pickled,
+        gguf_merged,
+        gguf_by_expert,
+        gguf_split,
+    ],
 )
 def test_every_form_gives_the_same_logits(mixtral, tmp_path, form):
     source = form(mixtral, tmp_path)
@@ -126,26 +143,31 @@ def test_transformers_reads_a_quantised_gguf_as_we_do(tmp_path, family, kind):
     assert (theirs.lm_head.weight - saved.reference.lm_head.weight).abs().max() < 0.1
 
 
-@pytest.fixture(scope="module")
-def like_8x22b(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("8x22b")
+def small_8x22b(folder, ffn_size=2048):
+    """An eighth of its widths, with its vocabulary and its six heads to a KV head."""
     shape = {"hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 2}
-    shape |= {"intermediate_size": 256, "vocab_size": 32768, "num_hidden_layers": 1}
+    shape |= {"intermediate_size": ffn_size, "vocab_size": 32768, "num_hidden_layers": 1}
     saved = models.random_model(folder, eos_token_id=2, spread=0.03, **shape)
     models.add_mixtral_tokenizer(folder, models.SENTENCEPIECE_V3)
     return saved
 
 
-def test_a_split_quantised_8x22b_streams_and_ends_with_no_eos(like_8x22b, tmp_path):
-    path = write_gguf(like_8x22b.path, tmp_path / "m.gguf", Type.Q8_0, split=5)
+@pytest.fixture(scope="module")
+def like_8x22b(tmp_path_factory):
+    return small_8x22b(tmp_path_factory.mktemp("8x22b"), ffn_size=256)  # quick to quantise
+
+
+def test_a_split_quantised_8x22b_streams_and_ends_with_no_eos(tmp_path):
+    saved = small_8x22b(tmp_path / "saved")
+    path = write_gguf(saved.path, tmp_path / "m.gguf", Type.Q8_0, split=5)
     assert path.name == "m-00001-of-00003.gguf"
-    with replace(like_8x22b, path=path).load() as model:
+    with replace(saved, path=path).load() as model:
         messages = [{"role": "user", "content": "Hi"}]
         stream = model.stream(messages, max_new_tokens=None, logit_bias={2: -100}, logprobs=True)
         first, *rest = stream
         prompt = model.chat(messages, max_new_tokens=1).prompt_token_ids
     assert prompt[0] == 1 and {3, 4} <= set(prompt)
-    expected = like_8x22b.logits(prompt)[-1].log_softmax(-1)
+    expected = saved.logits(prompt)[-1].log_softmax(-1)
     assert first.logprob == pytest.approx(float(expected.max()), abs=0.1)
     assert first.logprob == pytest.approx(float(expected[first.token_id]), abs=0.1)
     assert (len(prompt) + 1 + len(rest), rest[-1].finish_reason) == (96, "length")
