@@ -1,14 +1,40 @@
-"""What users stored must keep opening. The files in `data/format-N` are never made again."""
+"""What users stored must keep opening. The files in `data/format-N` are never made again.
 
+Format 1's `more.tar.xz` and `answers.json` were written by release cc60128, from the random
+checkpoint that the archive holds:
+
+no-weights    float32, two batch sizes and two lengths, with prompt graphs
+int8-window   two ranks with a padded KV head, and a window of 6 that wraps
+one-rank      int8 weights that the torch backend can read, and a narrow prompt graph
+stand-in      bfloat16 on 8 ranks, through the stand-in compiler. `cache` is what that left
+"""
+
+import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
-from neuron_mixtral import NeuronMixtral
-from neuron_mixtral.compile.cache import Cache, key_of
+from neuron_mixtral import NeuronMixtral, SamplingParams
+from neuron_mixtral.compat import MixtralForSampling
+from neuron_mixtral.compile import artifact
+from neuron_mixtral.compile.cache import Cache
+from neuron_mixtral.compile.graphs import compile_all
+from neuron_mixtral.compile.neuronx_cc import Compiler
+from neuron_mixtral.hardware import CHIPS
+from tests import commands, models
 
 STORED = Path(__file__).parent / "data" / "format-1"
+ASKED = json.loads((STORED / "answers.json").read_text())
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(STORED / "more.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
 
 
 def test_an_artifact_of_format_1_runs():
@@ -17,9 +43,62 @@ def test_an_artifact_of_format_1_runs():
     assert done[0].token_ids == [0, 28, 22, 28, 14, 1, 8, 0]  # from transformers
 
 
-def test_a_cache_of_format_1_is_found_under_the_same_keys(tmp_path):
-    cache = Cache(shutil.copytree(STORED / "cache", tmp_path / "cache"))
-    [listed] = cache.entries()
-    entry = cache.obtain("hlo", listed.folder.name, lambda _: pytest.fail("it was built again"))
-    assert entry.info["graph"] == "b2-w1-c4"
-    assert key_of(b"graph", "inf2", "2.26", "-O1") == "5b72006c6431e4daa2fc2d9b91cac328"
+@pytest.mark.parametrize(
+    ("name", "backend", "batching"),
+    [
+        ("no-weights", "sim", "continuous"),
+        ("no-weights", "torch", "continuous"),
+        ("int8-window", "sim", "static"),
+        ("one-rank", "sim", "continuous"),
+        ("one-rank", "torch", "continuous"),
+        ("stand-in", "neuron", "continuous"),
+    ],
+)
+def test_format_1_gives_the_answers_that_it_gave(sdk, stored, name, backend, batching):
+    weights = stored / "checkpoint" if name in ("no-weights", "stand-in") else None
+    params = [SamplingParams(**settings) for settings in ASKED["settings"]]
+    options = {"backend": backend, "batching": batching, "weights": weights}
+    with NeuronMixtral.from_pretrained(stored / name, **options) as model:
+        done = model.generate(ASKED["prompts"], params=params, max_new_tokens=14, logprobs=True)
+        done.append(model.chat(ASKED["chat"], max_new_tokens=6, logprobs=True))
+    # bfloat16 rounds differently from one processor's code to another's.
+    tolerance = 0.1 if name == "stand-in" else 1e-3
+    for found, expected in zip(done, ASKED["answers"][name], strict=True):
+        assert (found.token_ids, found.text) == (expected["token_ids"], expected["text"])
+        assert found.logprobs == pytest.approx(expected["logprobs"], abs=tolerance)
+    assert sdk() == []
+
+
+def test_format_1_serves_compat_and_plan(stored):
+    saved, ids = models.trained_model(stored / "checkpoint"), torch.tensor(models.prompts(20))
+    model = MixtralForSampling.from_pretrained(
+        saved.path, batch_size=[1, 3], n_positions=[16, 64], backend="sim"
+    )
+    model.load(stored / "no-weights")
+    model.to_neuron()
+    assert model.sample(ids, 24, top_k=1)[0, 20:].tolist() == saved.greedy(ids[0].tolist(), 4)
+    [report] = commands.run("plan", stored / "int8-window", "--graphs", "--json").records()
+    shapes = [(graph["batch"], graph["width"], graph["context"]) for graph in report["graphs"]]
+    assert shapes == [(2, 1, 6), (1, 16, 6)]
+
+
+def test_the_neff_of_an_unchanged_graph_is_reused(sdk, stored):
+    compiled = artifact.read(stored / "stand-in")
+    graphs, found = list(compiled.graphs.values()), Compiler.find(CHIPS["inf2"])
+    compiler = Compiler(found.executable, found.version, "inf2", compiled.compiler_flags)
+    reused = compile_all(graphs, compiler, Cache(stored / "cache"))
+    assert [each.neff.read_bytes() for each in reused] == [g.neff.read_bytes() for g in graphs]
+    assert sdk() == []
+    compile_all(graphs, compiler, Cache(stored / "empty"))
+    assert len(sdk()) == 2
+
+
+def test_a_cache_of_format_1_is_listed_and_pruned(stored):
+    where = "--cache-dir", shutil.copytree(STORED / "cache", stored / "cache", dirs_exist_ok=True)
+    [listed] = commands.run("cache", *where, "--json").records()
+    assert sorted((entry["kind"], entry["graph"]) for entry in listed) == [
+        *(("hlo", graph) for graph in ("b1-w8-c64", "b2-w1-c4", "b2-w1-c64")),
+        *(("neff", graph) for graph in ("b1-w8-c64", "b2-w1-c64")),
+    ]
+    assert commands.run("cache", "prune", "--all", *where, "--json").records()[0]["removed"] == 5
+    assert commands.run("cache", *where, "--json").records() == [[]]
