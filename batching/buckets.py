@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from neuron_mixtral.settings import Settings
-from neuron_mixtral.step import Bucket, Row
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.step import Bucket, Row
 
 # Below about this many tokens a step is bound by reading the weights, so a narrower graph
 # would be no faster.

@@ -10,7 +10,7 @@ from neuron_mixtral.batching.admission import Admission
 from neuron_mixtral.batching.buckets import fit
 from neuron_mixtral.batching.sequence import Sequence
 from neuron_mixtral.batching.slots import Slots
-from neuron_mixtral.step import PENDING, Bucket, Row, Step
+from neuron_mixtral.core.step import PENDING, Bucket, Row, Step
 
 
 class Work(NamedTuple):

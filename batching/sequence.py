@@ -4,8 +4,9 @@ import hashlib
 import secrets
 from collections.abc import Collection
 
-from neuron_mixtral.request import FinishReason, SamplingParams, sampling_temperature
-from neuron_mixtral.step import Draw
+from neuron_mixtral.core.completion import FinishReason
+from neuron_mixtral.core.sampling_params import SamplingParams, sampling_temperature
+from neuron_mixtral.core.step import Draw
 
 
 class Sequence:

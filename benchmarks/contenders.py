@@ -19,7 +19,7 @@ def memory(field: str) -> int:
 def ours(source: str, kind: str, facts: dict[str, int]) -> Generate:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401
 
-    import neuron_mixtral.backends.cpu  # noqa: F401
+    import neuron_mixtral.backends.cpu.runner  # noqa: F401
     from neuron_mixtral import NeuronMixtral
 
     facts["imports"] = memory("VmRSS")

@@ -13,7 +13,7 @@ from typing import Any
 from gguf import GGMLQuantizationType
 
 from benchmarks.workload import passages
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.cli.tables import print_table
 from tests.gguf_files import write_gguf
 from tests.models import GRANITE

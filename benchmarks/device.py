@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from neuron_mixtral.backends import libnrt
+from neuron_mixtral.backends.neuron import libnrt
 
 PROGRAM = Path(__file__).with_name("sampling_program.py")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workload import log_normal
-from neuron_mixtral.settings import Settings
+from neuron_mixtral.core.settings import Settings
 from tests import commands, models
 from tests.standins.runner import InstantRunner, drain, make_engine, submit
 

@@ -22,9 +22,9 @@ from benchmarks import clients
 from benchmarks.graphs import plan_8x7b
 from benchmarks.workload import log_normal, sentences
 from neuron_mixtral import NeuronMixtral, SamplingParams
-from neuron_mixtral.checkpoint.source import open_checkpoint
-from neuron_mixtral.prompts import Prompts
-from neuron_mixtral.settings import Settings
+from neuron_mixtral.checkpoint.opening import open_checkpoint
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.engine.prompts import Prompts
 from tests import commands, models, standins
 from tests.servers import Server
 from tests.standins.runner import InstantRunner, drain, make_engine, submit

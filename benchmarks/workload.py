@@ -5,7 +5,7 @@ import random
 import re
 from functools import cache
 
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from tests.models import GRANITE
 from tests.quality import PROSE
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from neuron_mixtral import files
+from neuron_mixtral.core import files
 from neuron_mixtral.errors import CompileError
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 from neuron_mixtral.compile import hlo, rules
 from neuron_mixtral.compile.hlo import Message
-from neuron_mixtral.graph import Graph
-from neuron_mixtral.hardware import Chip
+from neuron_mixtral.core.graph import Graph
+from neuron_mixtral.core.hardware import Chip
 
 # A third of a NeuronCore-v2's 24 MiB buffer, so that two operands and a result fit together.
 ON_CHIP_BYTES = 8 * 2**20

@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 
-from neuron_mixtral import progress
 from neuron_mixtral.compile.cache import Cache, key_of
 from neuron_mixtral.compile.lowering import Lowerer, tracer_version
 from neuron_mixtral.compile.neuronx_cc import Compiler
-from neuron_mixtral.graph import Graph, Program
-from neuron_mixtral.hardware import GIB
+from neuron_mixtral.core import progress
+from neuron_mixtral.core.graph import Graph, Program
+from neuron_mixtral.core.hardware import GIB
 
 log = logging.getLogger(__name__)
 

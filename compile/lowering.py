@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from neuron_mixtral.compile import rules
+from neuron_mixtral.core.graph import Program
 from neuron_mixtral.errors import CompileError
-from neuron_mixtral.graph import Program
 
 
 class Lowered(NamedTuple):

@@ -13,8 +13,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from neuron_mixtral.core.hardware import Chip
 from neuron_mixtral.errors import CompileError
-from neuron_mixtral.hardware import Chip
 
 log = logging.getLogger(__name__)
 

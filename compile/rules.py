@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from neuron_mixtral.compile import hlo
 from neuron_mixtral.compile.hlo import Message
+from neuron_mixtral.core.graph import TensorSpec
 from neuron_mixtral.errors import CompileError
-from neuron_mixtral.graph import TensorSpec
 
 COLLECTIVES = frozenset({"all-reduce", "all-gather"})
 ELEMENTWISE = frozenset(

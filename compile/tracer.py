@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.compile import edits
-from neuron_mixtral.graph import Program
+from neuron_mixtral.core.graph import Program
 
 
 class XlaPrimitives:

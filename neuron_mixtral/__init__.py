@@ -5,9 +5,10 @@ The names in `__all__` are the public interface; every other module is internal.
 
 from typing import TYPE_CHECKING, Any
 
+from neuron_mixtral.core.completion import Completion, Piece
+from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.errors import NeuronMixtralError
 from neuron_mixtral.model.window import window_start
-from neuron_mixtral.request import Completion, Piece, SamplingParams
 from neuron_mixtral.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -1,23 +1,46 @@
 """`NeuronMixtral`, the Python front door."""
 
-from collections.abc import Generator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from functools import wraps
 from numbers import Number
-from typing import Any, Self, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 
-from neuron_mixtral import validation
 from neuron_mixtral.batching import padding
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.completion import Completion, Piece
+from neuron_mixtral.core.files import PathLike
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.engine.session import Params, Session
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.loader import PathLike
-from neuron_mixtral.request import Completion, Piece, SamplingParams
-from neuron_mixtral.session import Params, Session
-from neuron_mixtral.settings import Options
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _with_keywords_of(
+    record: Callable[_P, Options],
+) -> Callable[[Callable[..., _R]], Callable[Concatenate[Any, PathLike, _P], _R]]:
+    """Show callers, `help` and type checkers the fields of `record` in place of `options`."""
+
+    def decorate(load: Callable[..., _R]) -> Any:
+        @wraps(load)
+        def by_keyword(cls: type, source: PathLike, **keywords: Any) -> _R:
+            return load(cls, source, cast(Any, record)(**keywords))
+
+        own = inspect.signature(load)
+        leading, derived = list(own.parameters.values())[:2], inspect.signature(record).parameters
+        cast(Any, by_keyword).__signature__ = own.replace(parameters=[*leading, *derived.values()])
+        return by_keyword
+
+    return decorate
 
 
 class NeuronMixtral:
@@ -27,33 +50,13 @@ class NeuronMixtral:
         self._session = session
 
     @classmethod
-    def from_pretrained(
-        cls,
-        source: PathLike,
-        *,
-        backend: str = "auto",
-        batching: str = "continuous",
-        batch_size: int | Sequence[int] | None = None,
-        max_length: int | Sequence[int] | None = None,
-        chunk_size: int | None = None,
-        tp_degree: int | None = None,
-        dtype: str | torch.dtype | None = None,
-        quantize: str | None = None,
-        sliding_window: int | None = None,
-        device: str | torch.device | None = None,
-        cache_dir: PathLike | None = None,
-        revision: str | None = None,
-        weights: PathLike | None = None,
-    ) -> Self:
+    @_with_keywords_of(Options)
+    def from_pretrained(cls, source: PathLike, options: Options) -> "NeuronMixtral":
         """Load a hub id, a checkpoint folder, a GGUF file, or a folder written by `compile`.
 
         An option left as None takes its default, or the artifact's value. See docs/usage.md.
         """
-        options = Options(
-            batch_size, max_length, chunk_size, tp_degree, dtype, quantize, sliding_window
-        )
-        loading = {"cache_dir": cache_dir, "revision": revision, "weights": weights}
-        return cls(Session(source, options, batching, backend=backend, device=device, **loading))
+        return cls(Session(source, options))
 
     @property
     def backend(self) -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from neuron_mixtral.backends import libnrt
+from neuron_mixtral.backends.neuron import libnrt
 from neuron_mixtral.compile import graphs
 from neuron_mixtral.compile.lowering import Lowerer
 from tests import models, standins

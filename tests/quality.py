@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from neuron_mixtral import loader
 from neuron_mixtral.compat.steps import Stepper
-from neuron_mixtral.settings import Options
-from neuron_mixtral.step import Row
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.core.step import Row
+from neuron_mixtral.loading import loader
 
 PROSE = Path(__file__).parent / "data" / "prose.txt"
 
@@ -23,7 +23,10 @@ class Quality(NamedTuple):
 def measure(source, quantize):
     """Each paragraph is a row, and every token after its first is scored."""
     paragraphs = PROSE.read_text().strip().split("\n\n")
-    loaded = loader.load(source, Options(len(paragraphs), 256, quantize=quantize), "torch")
+    loaded = loader.load(
+        source,
+        Options(backend="torch", batch_size=len(paragraphs), max_length=256, quantize=quantize),
+    )
     texts = [loaded.tokenizer.encode(paragraph, 256) for paragraph in paragraphs]
     stepper, surprise, likeliest = Stepper(loaded), 0.0, []
     for position in range(max(map(len, texts)) - 1):

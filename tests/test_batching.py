@@ -13,10 +13,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from neuron_mixtral.batching.admission import ADMISSIONS
 from neuron_mixtral.batching.buckets import bucket_list
 from neuron_mixtral.batching.slots import Slots
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.step import PENDING, Sampled
 from neuron_mixtral.model import attention
 from neuron_mixtral.model.program import pack_rows, unpack_rows
-from neuron_mixtral.settings import Settings
-from neuron_mixtral.step import PENDING, Sampled
 from tests.standins.runner import EOS, InstantRunner, drain, make_engine, submit
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from neuron_mixtral import NeuronMixtralError
 from neuron_mixtral.checkpoint.families import read_config
-from neuron_mixtral.settings import Options
+from neuron_mixtral.core.options import Options
 from tests import commands, models
 
 

@@ -13,11 +13,10 @@ from unittest import mock
 import pytest
 
 from neuron_mixtral import NeuronMixtralError
-from neuron_mixtral.building import build_artifact
-from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.neuronx_cc import compiler_flags
-from neuron_mixtral.hardware import CHIPS, find_instance
-from neuron_mixtral.settings import Options
+from neuron_mixtral.core.hardware import CHIPS, find_instance
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.loading.building import build_artifact
 from tests import commands, models
 
 
@@ -91,12 +90,13 @@ def test_a_failed_compile_names_its_log_and_keeps_the_rest(
 
 def test_two_compiles_at_once_build_each_graph_once(sdk, compile_, mixtral, tmp_path, cache):
     assert compile_("--hlo-only").status == 0
-    options, instance = Options(3, 96, 16, dtype="float32"), find_instance(None, "inf2")
+    options, instance = (
+        Options(batch_size=3, max_length=96, chunk_size=16, dtype="float32", cache_dir=cache),
+        find_instance(None, "inf2"),
+    )
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(
-            lambda name: build_artifact(
-                mixtral.path, tmp_path / name, options, instance, Cache(cache)
-            ),
+            lambda name: build_artifact(mixtral.path, tmp_path / name, options, instance),
             "ab",
         )
     assert len(sdk()) == 2

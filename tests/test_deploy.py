@@ -14,7 +14,7 @@ from moto import mock_aws
 from moto.sagemaker.models import FakeEndpointConfig
 
 from neuron_mixtral import NeuronMixtral
-from neuron_mixtral.serving import sagemaker, upload
+from neuron_mixtral.deploy import sagemaker, upload
 from tests import commands
 
 WHERE = (

@@ -9,8 +9,9 @@ from unittest import mock
 import psutil
 import pytest
 
-from neuron_mixtral import NeuronMixtral, NeuronMixtralError, SamplingParams, loader
-from neuron_mixtral.backends import libnrt
+from neuron_mixtral import NeuronMixtral, NeuronMixtralError, SamplingParams
+from neuron_mixtral.backends.neuron import libnrt
+from neuron_mixtral.loading import loader
 from tests import commands, models
 
 INF2 = "--instance", "inf2.xlarge"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.model.decoder import Layer
 from neuron_mixtral.model.experts import Method, fastest_method, methods, mix_experts, route
 from neuron_mixtral.model.matrix import Matrix

@@ -11,8 +11,9 @@ import torch
 from hypothesis import given
 from safetensors.torch import save_file
 
-from neuron_mixtral import NeuronMixtralError, loader
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral import NeuronMixtralError
+from neuron_mixtral.checkpoint.opening import open_checkpoint
+from neuron_mixtral.loading import loader
 from tests import models
 from tests.test_parity import assert_parity
 

@@ -19,11 +19,11 @@ import torch
 
 from neuron_mixtral import NeuronMixtral, SamplingParams
 from neuron_mixtral.compat import MixtralForSampling
-from neuron_mixtral.compile import artifact
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.graphs import compile_all
 from neuron_mixtral.compile.neuronx_cc import Compiler
-from neuron_mixtral.hardware import CHIPS
+from neuron_mixtral.core.hardware import CHIPS
+from neuron_mixtral.loading import artifact
 from tests import commands, models
 
 STORED = Path(__file__).parent / "data" / "format-1"

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from neuron_mixtral import NeuronMixtralError
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from tests import commands, models
 from tests.gguf_files import pair_rows, write_gguf
 

@@ -11,10 +11,10 @@ from neuron_mixtral import NeuronMixtralError
 from neuron_mixtral.checkpoint.families import read_config
 from neuron_mixtral.compile import hlo, rules
 from neuron_mixtral.compile.lowering import Lowerer
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.step import Bucket, Row, Step
 from neuron_mixtral.model.program import StepProgram
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.settings import Settings
-from neuron_mixtral.step import Bucket, Row, Step
 from tests import models
 
 CONFIG = read_config({"model_type": "mixtral", **models.SMALL})

@@ -108,7 +108,8 @@ def test_a_next_turn_computes_only_its_new_tokens(request, checkpoint, backend):
 
 PROCESSES = """
 import os, sys, threading
-from neuron_mixtral import NeuronMixtral, NeuronMixtralError
+from neuron_mixtral import NeuronMixtral
+from neuron_mixtral import NeuronMixtralError
 model = NeuronMixtral.from_pretrained(sys.argv[1], backend="torch", dtype="float32")
 if os.fork() == 0:
     try:

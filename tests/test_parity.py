@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from neuron_mixtral import SamplingParams, loader, window_start
+from neuron_mixtral import SamplingParams, window_start
 from neuron_mixtral.backends.eager import EagerRunner
+from neuron_mixtral.loading import loader
 from tests import models
 
 # With a window of 8 and chunks of 16: one token, around the window, wider than a chunk, and many

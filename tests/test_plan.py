@@ -2,7 +2,7 @@
 
 import pytest
 
-from neuron_mixtral.hardware import GIB
+from neuron_mixtral.core.hardware import GIB
 from tests import commands, models
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import generation
 
-from neuron_mixtral.host_sampling import draw_token
+from neuron_mixtral.core.step import Draw
+from neuron_mixtral.engine.host_sampling import draw_token
 from neuron_mixtral.model.sampling import Draws, sample
-from neuron_mixtral.step import Draw
 from tests import models
 
 DRAWS = [

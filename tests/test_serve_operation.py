@@ -23,7 +23,7 @@ FLAGS = "--batch-size", "2", "--max-length", "1000000", "--dtype", "float32", "-
 # The real command, with a step that misbehaves once it sees token 200 as a prompt.
 FAULTY = """
 import os, threading
-from neuron_mixtral.backends.cpu import KernelOps
+from neuron_mixtral.backends.cpu.runner import KernelOps
 from neuron_mixtral.cli.main import main
 begin = KernelOps.__init__
 def faulty(self, runner, rows):

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.checkpoint.tokenizer_files import mistral_tokenizer
 from neuron_mixtral.text.stream import Detokenizer
 from tests import models

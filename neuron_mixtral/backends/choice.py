@@ -5,17 +5,15 @@ import logging
 
 import torch
 
-from neuron_mixtral import validation
-from neuron_mixtral.backends import libnrt
+from neuron_mixtral.backends.neuron import libnrt
+from neuron_mixtral.core import validation
 from neuron_mixtral.errors import BackendError, SettingsError
 
 log = logging.getLogger(__name__)
-BACKENDS = ("auto", "neuron", "sim", "torch")
 
 
 def choose_backend(backend: str) -> str:
     """With a device present, a runtime that fails is an error: `auto` never falls back."""
-    validation.choice(SettingsError, "backend", backend, BACKENDS)
     if backend == "auto":
         devices = libnrt.device_files()
         backend = "neuron" if devices else "torch"

@@ -5,10 +5,11 @@ from itertools import compress
 
 import numpy as np
 
-from neuron_mixtral import progress
 from neuron_mixtral.backends.device import Device
 from neuron_mixtral.backends.weights import Shards, to_numpy
-from neuron_mixtral.graph import Graph
+from neuron_mixtral.core import progress
+from neuron_mixtral.core.graph import Graph
+from neuron_mixtral.core.step import PENDING, Bucket, Sampled, Step
 from neuron_mixtral.model.program import (
     HEADER,
     in_slot_order,
@@ -17,7 +18,6 @@ from neuron_mixtral.model.program import (
     transfer_specs,
 )
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.step import PENDING, Bucket, Sampled, Step
 
 
 class CompiledRunner:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from neuron_mixtral.graph import Graph, TensorSpec
+from neuron_mixtral.core.graph import Graph, TensorSpec
 
 
 class Device(Protocol):

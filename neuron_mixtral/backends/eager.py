@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.backends.weights import Shards
+from neuron_mixtral.core.step import Bucket, Sampled, Step
 from neuron_mixtral.model.decoder import Layer
 from neuron_mixtral.model.experts import Routing, swiglu
 from neuron_mixtral.model.matrix import Matrix
 from neuron_mixtral.model.ops import LocalPrimitives, StaticOps
 from neuron_mixtral.model.program import pack_rows, unpack_rows
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.step import Bucket, Sampled, Step
 
 
 class SparseOps(StaticOps):

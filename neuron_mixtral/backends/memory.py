@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from neuron_mixtral.core.hardware import GIB
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.hardware import GIB
 from neuron_mixtral.model.sharding import Layout
 
 # Control groups v2 and v1: a container's limit is often far below the machine's memory.

@@ -7,9 +7,9 @@ import numpy as np
 
 from neuron_mixtral.backends.weights import numpy_dtype
 from neuron_mixtral.compile.indices import IndexLimit, expose_indices
+from neuron_mixtral.core.graph import Graph, TensorSpec
+from neuron_mixtral.core.settings import MAX_RANKS
 from neuron_mixtral.errors import BackendError
-from neuron_mixtral.graph import Graph, TensorSpec
-from neuron_mixtral.settings import MAX_RANKS
 
 
 class _Loaded(NamedTuple):

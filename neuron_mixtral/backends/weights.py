@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuron_mixtral import progress
+from neuron_mixtral.core import progress
+from neuron_mixtral.core.graph import TensorSpec
 from neuron_mixtral.errors import CheckpointError
-from neuron_mixtral.graph import TensorSpec
 from neuron_mixtral.model.rotary import rotary_table
 from neuron_mixtral.model.sharding import Layout, role_of
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from neuron_mixtral import validation
-from neuron_mixtral.config import ModelConfig, RopeScaling
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.config import ModelConfig, RopeScaling
 from neuron_mixtral.errors import CheckpointError
 
 Raw = Mapping[str, Any]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.checkpoint.names import Names, Stored
-from neuron_mixtral.config import ModelConfig
+from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
 
 # Buffers that old checkpoints saved along with their weights.

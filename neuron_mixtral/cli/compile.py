@@ -8,14 +8,21 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from neuron_mixtral.cli.options import InstanceName, Json, ShapeFlags, Target, flag_groups
-from neuron_mixtral.hardware import find_instance
+from neuron_mixtral.cli.options import (
+    InstanceName,
+    Json,
+    OptionFlags,
+    ShapeFlags,
+    Target,
+    flag_groups,
+)
+from neuron_mixtral.core.hardware import find_instance
 
 
 @flag_groups(flags=ShapeFlags)
 def compile(
     source: Annotated[str, Argument(help="A hub id, a checkpoint folder or a GGUF file.")],
-    flags: ShapeFlags,
+    flags: OptionFlags,
     output: Annotated[Path, Option(help="The folder to write.")],
     instance: InstanceName = None,
     target: Target = None,
@@ -30,8 +37,7 @@ def compile(
 ) -> None:
     """Compile a model's graphs into a movable folder. Needs no device and no weights."""
     options, hardware = flags.options(), find_instance(instance, target)
-    from neuron_mixtral.building import build_artifact
-    from neuron_mixtral.compile.cache import Cache
+    from neuron_mixtral.loading.building import build_artifact
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we clean up
     artifact = build_artifact(
@@ -39,11 +45,9 @@ def compile(
         output.expanduser(),
         options,
         hardware,
-        Cache(flags.cache_dir),
         hlo_only=hlo_only,
         with_weights=with_weights,
         jobs=jobs,
-        revision=flags.revision,
     )
     graphs = [bucket._asdict() for bucket in artifact.graphs]
     if as_json:

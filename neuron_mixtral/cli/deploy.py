@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from neuron_mixtral.cli import serve
 from neuron_mixtral.cli.options import Json
-from neuron_mixtral.compile import artifact as artifacts
 from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.loading import artifact as artifacts
 
 
 def deploy(
@@ -48,8 +48,8 @@ def deploy(
     compiled = artifacts.read(artifact)
     serve.check_environment(environment, compiled)
 
-    from neuron_mixtral.serving.deployment import Wishes, describe, warn_of_skew
-    from neuron_mixtral.serving.sagemaker import SageMaker
+    from neuron_mixtral.deploy.deployment import Wishes, describe, warn_of_skew
+    from neuron_mixtral.deploy.sagemaker import SageMaker
 
     wishes = Wishes(
         name, image, role, bucket, instance, instances, max_instances, environment, weights, update
@@ -71,8 +71,8 @@ def deploy(
 
 
 def _delete(name: str, region: str | None, as_json: bool) -> None:
-    from neuron_mixtral.serving.deployment import check_name
-    from neuron_mixtral.serving.sagemaker import SageMaker
+    from neuron_mixtral.deploy.deployment import check_name
+    from neuron_mixtral.deploy.sagemaker import SageMaker
 
     check_name(name)
     gone = SageMaker(region).delete(name)

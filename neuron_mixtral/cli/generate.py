@@ -11,9 +11,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from neuron_mixtral.cli.inputs import Job, prompt_job, read_jobs
-from neuron_mixtral.cli.options import Json, LoadFlags, Source, flag_groups, integer_list
+from neuron_mixtral.cli.options import (
+    Json,
+    LoadFlags,
+    OptionFlags,
+    Source,
+    flag_groups,
+    integer_list,
+)
+from neuron_mixtral.core.completion import Completion
+from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.request import Completion, SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +67,7 @@ class SamplingFlags:
 def generate(
     source: Source,
     sampling: SamplingFlags,
-    flags: LoadFlags,
+    flags: OptionFlags,
     prompts: Annotated[list[str] | None, Argument(help="The texts to continue.")] = None,
     input_file: Annotated[
         Path | None,
@@ -77,7 +85,10 @@ def generate(
     if not as_json and any(job.params.logprobs or job.params.top_logprobs for job in jobs):
         raise RequestError("log-probabilities are printed only with --json")
 
-    with closing(flags.load(source)) as session:
+    options = flags.options()
+    from neuron_mixtral.engine.session import Session
+
+    with closing(Session(source, options)) as session:
         requests = []
         for job in jobs:
             try:

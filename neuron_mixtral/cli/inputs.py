@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from neuron_mixtral.core.sampling_params import SamplingParams, with_keywords
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.request import SamplingParams, with_keywords
 from neuron_mixtral.text.lines import numbered_lines
 
 

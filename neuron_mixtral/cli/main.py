@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from neuron_mixtral import __version__, progress  # noqa: F401 (progress shows our log lines)
+from neuron_mixtral import __version__
 from neuron_mixtral.cli import cache, compile, deploy, generate, plan, serve, verify
+from neuron_mixtral.core import progress  # noqa: F401 (progress shows our log lines)
 from neuron_mixtral.errors import NeuronMixtralError
 
 app = typer.Typer(

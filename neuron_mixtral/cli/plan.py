@@ -6,16 +6,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from neuron_mixtral import hardware
-from neuron_mixtral.cli.options import InstanceName, Json, ShapeFlags, Source, Target, flag_groups
+from neuron_mixtral.cli.options import (
+    InstanceName,
+    Json,
+    OptionFlags,
+    ShapeFlags,
+    Source,
+    Target,
+    flag_groups,
+)
 from neuron_mixtral.cli.tables import print_table
+from neuron_mixtral.core import hardware
+from neuron_mixtral.core.hardware import GIB, Chip
+from neuron_mixtral.core.step import Bucket
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.hardware import GIB, Chip
-from neuron_mixtral.step import Bucket
 
 if TYPE_CHECKING:
-    from neuron_mixtral.graph_costs import StepCost
-    from neuron_mixtral.planning import Plan
+    from neuron_mixtral.planning.graph_costs import StepCost
+    from neuron_mixtral.planning.memory import Plan
 
 _SIZES = ("weights", "padding", "cache", "headroom")
 
@@ -23,7 +31,7 @@ _SIZES = ("weights", "padding", "cache", "headroom")
 @flag_groups(flags=ShapeFlags)
 def plan(
     source: Source,
-    flags: ShapeFlags,
+    flags: OptionFlags,
     instance: InstanceName = None,
     target: Target = None,
     graphs: Annotated[
@@ -36,25 +44,22 @@ def plan(
     With --instance or --target, fail if the model does not fit.
     """
     options, chosen = flags.options(), hardware.find_instance(instance, target)
-    from neuron_mixtral import planning
-    from neuron_mixtral.building import build_graphs
-    from neuron_mixtral.checkpoint.source import open_checkpoint
-    from neuron_mixtral.compile import artifact
     from neuron_mixtral.compile.cache import Cache
-    from neuron_mixtral.graph_costs import step_costs
+    from neuron_mixtral.loading import artifact
+    from neuron_mixtral.loading.building import build_graphs
+    from neuron_mixtral.loading.source import resolve
     from neuron_mixtral.model.sharding import Layout
+    from neuron_mixtral.planning import memory
+    from neuron_mixtral.planning.graph_costs import step_costs
 
-    compiled = artifact.read(source) if artifact.is_artifact(source) else None
+    resolved = resolve(source, options)
+    config, settings, compiled = resolved.config, resolved.settings, resolved.artifact
     if compiled:
-        compiled.require_options(options)
-        config, settings = compiled.config, compiled.settings
         options = replace(options, tp_degree=settings.tp_degree)
-    else:
-        config, settings = options.resolve(open_checkpoint(source, flags.revision).config)
     everywhere = [*hardware.INSTANCES.values(), hardware.whole_chip_family(hardware.CHIPS["trn3"])]
     plans = [
         each
-        for each in planning.plans(config, settings, [chosen] if chosen else everywhere)
+        for each in memory.plans(config, settings, [chosen] if chosen else everywhere)
         if options.tp_degree in (None, each.settings.tp_degree)
     ]
     if not plans and not chosen:
@@ -63,9 +68,9 @@ def plan(
     report: dict[str, Any] = {"modelled": True, "plans": [_record(each) for each in plans]}
     try:
         if not as_json and plans and (chosen or not graphs):
-            _print_plans(plans, planning.RESERVED_BYTES)
+            _print_plans(plans, memory.RESERVED_BYTES)
         if chosen:
-            settings = planning.fit_to(chosen, config, settings, options.tp_degree)
+            settings = memory.fit_to(chosen, config, settings, options.tp_degree)
             report["settings"] = asdict(settings)
             if not as_json:
                 print(f"\n`compile` would use: {settings}")
@@ -73,7 +78,7 @@ def plan(
             if compiled:
                 artifact.verify_files(compiled)
             layout = Layout(config, settings)
-            found = compiled.graphs if compiled else build_graphs(layout, Cache(flags.cache_dir))
+            found = compiled.graphs if compiled else build_graphs(layout, Cache(options.cache_dir))
             chip = (
                 chosen.chip if chosen else hardware.CHIPS[(compiled and compiled.target) or "inf2"]
             )

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from neuron_mixtral.cli.options import LoadFlags, flag_groups
-from neuron_mixtral.compile import artifact
+from neuron_mixtral.cli.options import LoadFlags, OptionFlags, flag_groups
 from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.loading import artifact
 from neuron_mixtral.serving import environment
 from neuron_mixtral.serving.settings import ServerSettings
 
 if TYPE_CHECKING:
-    from neuron_mixtral.session import Session
+    from neuron_mixtral.engine.session import Session
 
 
 def defaults(environ: Mapping[str, str]) -> dict[str, str]:
@@ -29,7 +29,8 @@ def check_environment(environ: Mapping[str, str], compiled: artifact.Artifact) -
     given = defaults(environ)
     try:
         TypeAdapter(ServerSettings).validate_python(given)
-        compiled.require_options(TypeAdapter(LoadFlags).validate_python(given).options())
+        flags: OptionFlags = TypeAdapter(LoadFlags).validate_python(given)
+        compiled.require_options(flags.options())
     except ValidationError as faults:
         fault = faults.errors()[0]
         raise SettingsError(
@@ -40,7 +41,7 @@ def check_environment(environ: Mapping[str, str], compiled: artifact.Artifact) -
 @flag_groups(settings=ServerSettings, flags=LoadFlags)
 def serve(
     settings: ServerSettings,
-    flags: LoadFlags,
+    flags: OptionFlags,
     source: Annotated[
         str | None, Argument(help="The model. [default: HF_MODEL_ID, or /opt/ml/model]")
     ] = None,
@@ -49,23 +50,24 @@ def serve(
 
     Every flag can also be set as NEURON_MIXTRAL_<FLAG>, such as NEURON_MIXTRAL_MAX_QUEUE.
     """
-    flags.options()
+    options = flags.options()
     if source is None:
         source, weights = environment.find_model(os.environ)
-        flags = replace(flags, weights=flags.weights or weights)
+        options = replace(options, weights=options.weights or weights)
     is_compiled = artifact.is_artifact(source)
     name = artifact.read(source).source if is_compiled else source
 
     def load() -> "Session":
         from neuron_mixtral.backends.choice import choose_backend
+        from neuron_mixtral.engine.session import Session
 
-        backend = choose_backend(flags.backend)
+        backend = choose_backend(options.backend)
         if backend == "neuron" and not (is_compiled or settings.allow_compile):
             raise SettingsError(
                 f"{source} is not a compiled folder, and compiling could take an hour. Run "
                 "`neuron-mixtral compile` first, or pass --allow-compile."
             )
-        return replace(flags, backend=backend).load(source)
+        return Session(source, replace(options, backend=backend))
 
     from neuron_mixtral.serving import server
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from neuron_mixtral.cli.options import Json, LoadFlags, flag_groups
+from neuron_mixtral.cli.options import Json, LoadFlags, OptionFlags, flag_groups
 from neuron_mixtral.errors import SettingsError
 
 _WITHOUT_SOURCE = ("backend", "device", "tp_degree", "cache_dir")
@@ -16,7 +16,7 @@ _WITHOUT_SOURCE = ("backend", "device", "tp_degree", "cache_dir")
 
 @flag_groups(flags=LoadFlags)
 def verify(
-    flags: LoadFlags,
+    flags: OptionFlags,
     source: Annotated[
         str | None, typer.Argument(help="A model to compare with transformers, as the last rung.")
     ] = None,
@@ -26,15 +26,15 @@ def verify(
 
     The small models run on --tp-degree ranks, or on two if it is not given.
     """
-    for field in fields(flags) if source is None else ():
-        if field.name not in _WITHOUT_SOURCE and getattr(flags, field.name) != field.default:
+    options = flags.options()
+    for field in fields(options) if source is None else ():
+        if field.name not in _WITHOUT_SOURCE and getattr(options, field.name) != field.default:
             raise SettingsError(f"--{field.name.replace('_', '-')} applies only with a SOURCE")
-    options = flags.keywords()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from neuron_mixtral import progress
+    from neuron_mixtral.core import progress
     from neuron_mixtral.verify.ladder import Ladder
 
-    ladder = Ladder(source, options)
+    ladder = Ladder(source, vars(options))
     versions, outcomes = ladder.versions(), []
     if not as_json:
         print(*(f"{name}: {value}" for name, value in versions.items()), "", sep="\n", flush=True)

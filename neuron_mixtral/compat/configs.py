@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from neuron_mixtral import validation
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.settings import DTYPES
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.settings import DTYPES
 
 _TUNING = {
     *("attention_layout", "collectives_layout", "cache_layout", "group_query_attention"),

@@ -11,22 +11,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from neuron_mixtral import loader, validation
-from neuron_mixtral.backends import choice, neuron
-from neuron_mixtral.building import build_artifact
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.backends import choice
+from neuron_mixtral.backends.neuron import device as neuron
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.compat import rows as row_forms
 from neuron_mixtral.compat.configs import NeuronConfig, sort_options
 from neuron_mixtral.compat.steps import Stepper
-from neuron_mixtral.compile import artifact
-from neuron_mixtral.compile.cache import Cache
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.files import PathLike
+from neuron_mixtral.core.hardware import whole_chip_family
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.core.step import Draw
+from neuron_mixtral.engine.host_sampling import draw_token
 from neuron_mixtral.errors import ArtifactError, BackendError, RequestError, SettingsError
-from neuron_mixtral.hardware import whole_chip_family
-from neuron_mixtral.host_sampling import draw_token
-from neuron_mixtral.loader import PathLike
-from neuron_mixtral.request import SamplingParams
-from neuron_mixtral.settings import Options
-from neuron_mixtral.step import Draw
+from neuron_mixtral.loading import artifact, loader
+from neuron_mixtral.loading.building import build_artifact
 
 log = logging.getLogger(__name__)
 _AMP = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
@@ -35,11 +35,9 @@ _AMP = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 class MixtralForSampling:
     """Like the original, this is for one thread at a time. Use `from_pretrained`."""
 
-    def __init__(
-        self, path: PathLike, options: Options, neuron_config: NeuronConfig, **loading: Any
-    ) -> None:
+    def __init__(self, path: PathLike, options: Options, neuron_config: NeuronConfig) -> None:
         self.neuron_config = neuron_config
-        self._path, self._options, self._loading = path, options, loading
+        self._path, self._options = path, options
         self._compiled: PathLike | None = None
         self._stepper: Stepper | None = None
         is_compiled = artifact.is_artifact(path)
@@ -53,7 +51,7 @@ class MixtralForSampling:
             eos_token_id=ends[0] if len(ends) == 1 else ends,
             pad_token_id=config.pad_token_id,
             n_positions=given["max_length"][-1],
-            batch_size=options.batch_size,
+            batch_size=self.batch_sizes if self.batch_sizes[1:] else self.batch_sizes[0],
             tp_degree=options.tp_degree,
         )
 
@@ -83,6 +81,8 @@ class MixtralForSampling:
             tp_degree=tp_degree,
             dtype=_AMP[validation.choice(SettingsError, "amp", amp, _AMP)],
             quantize="int8" if quant else None,
+            backend=backend,
+            cache_dir=cache_dir,
         )
         if quant and quant.dequant_dtype not in (None, amp):
             raise SettingsError(
@@ -93,27 +93,20 @@ class MixtralForSampling:
                 f"batch_size_for_shared_caches is {shared.max_num_seqs}, and must equal the "
                 f"largest batch_size, not {batch_size}"
             )
-        return cls(
-            pretrained_model_path, options, neuron_config, backend=backend, cache_dir=cache_dir
-        )
+        return cls(pretrained_model_path, options, neuron_config)
 
     def to_neuron(self) -> None:
         """Compile, or take the graphs that `load` named, and load the weights."""
         if self._stepper:
             return
-        backend, options = choice.choose_backend(self._loading["backend"]), self._options
+        backend, options = choice.choose_backend(self._options.backend), self._options
         source = self._compiled or self._path
         if backend == "torch" and options.tp_degree not in (None, 1):
             log.info("tp_degree %d applies on a device; torch runs one rank", options.tp_degree)
             options = replace(options, tp_degree=None)
         has_own = self._compiled and not artifact.is_artifact(self._path)
-        loaded = loader.load(
-            source,
-            options,
-            backend,
-            cache_dir=self._loading["cache_dir"],
-            weights=self._path if has_own else None,
-        )
+        weights = self._path if has_own else None
+        loaded = loader.load(source, replace(options, backend=backend, weights=weights))
         if backend == "neuron":
             self._options = replace(options, tp_degree=loaded.layout.ranks)
         self._backend, self._stepper = backend, Stepper(loaded)
@@ -136,13 +129,11 @@ class MixtralForSampling:
         if artifact.is_artifact(self._path):
             raise SettingsError(f"{self._path} is a saved model already; copy that folder")
         host = whole_chip_family(neuron.this_host().chip) if self._backend == "neuron" else None
-        cache = Cache(self._loading["cache_dir"])
         build_artifact(
             self._path,
             Path(directory),
             self._options,
             host,
-            cache,
             hlo_only=host is None,
             with_weights=sharded_weights,
         )

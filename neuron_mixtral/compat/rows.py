@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from neuron_mixtral.core.step import Row
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.step import Row
 
 
 def left_padded(

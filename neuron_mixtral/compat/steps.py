@@ -4,9 +4,9 @@ import numpy as np
 
 from neuron_mixtral.batching.buckets import fit
 from neuron_mixtral.batching.slots import can_resume
+from neuron_mixtral.core.step import Row, Step
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.loader import Loaded
-from neuron_mixtral.step import Row, Step
+from neuron_mixtral.loading.loader import Loaded
 
 
 class Stepper:

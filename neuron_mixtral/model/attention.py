@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neuron_mixtral.graph import Primitives
+from neuron_mixtral.core.graph import Primitives
 from neuron_mixtral.model.window import window_start
 
 # Finite, because infinities in a softmax give NaN on Neuron.

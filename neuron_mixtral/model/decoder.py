@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from neuron_mixtral.config import ModelConfig
+from neuron_mixtral.core.config import ModelConfig
 
 M = TypeVar("M")  # a matrix, in whatever form the backend multiplies by
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neuron_mixtral.graph import Primitives
+from neuron_mixtral.core.graph import Primitives
 from neuron_mixtral.model.attention import int_range
 from neuron_mixtral.model.decoder import Layer
 from neuron_mixtral.model.matrix import Matrix

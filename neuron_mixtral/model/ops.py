@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from neuron_mixtral.graph import ITEM_BYTES, Primitives
+from neuron_mixtral.core.graph import ITEM_BYTES, Primitives
 from neuron_mixtral.model import attention
 from neuron_mixtral.model.attention import Rows
 from neuron_mixtral.model.decoder import Layer, Weights, decode

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from neuron_mixtral.graph import Primitives, TensorSpec
+from neuron_mixtral.core.graph import Primitives, TensorSpec
+from neuron_mixtral.core.step import Bucket, Draw, Row
 from neuron_mixtral.model.attention import Rows
 from neuron_mixtral.model.ops import StaticOps
 from neuron_mixtral.model.sampling import Draws, sample
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.step import Bucket, Draw, Row
 
 # Each transfer to a device has a fixed cost, so a row's integers travel in one tensor:
 # start, length, slot, then the tokens.

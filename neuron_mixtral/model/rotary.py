@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from neuron_mixtral.config import ModelConfig
+from neuron_mixtral.core.config import ModelConfig
 
 
 def rotary_table(config: ModelConfig, positions: int) -> Tensor:

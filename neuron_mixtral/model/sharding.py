@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from neuron_mixtral.config import ModelConfig
-from neuron_mixtral.graph import TensorSpec
-from neuron_mixtral.settings import Settings
+from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.core.graph import TensorSpec
+from neuron_mixtral.core.settings import Settings
 
 QUANTIZED = ("q", "k", "v", "qkv", "out", "gate", "up", "down", "head")
 

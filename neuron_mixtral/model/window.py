@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from neuron_mixtral import validation
+from neuron_mixtral.core import validation
 from neuron_mixtral.errors import SettingsError
 
 Positions = TypeVar("Positions")

@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from neuron_mixtral.serving.call import Call, encode_json
 from neuron_mixtral.serving.exchange import Exchange, require_key
-from neuron_mixtral.serving.inputs import TgiGenerateCall, TgiStreamCall
 from neuron_mixtral.serving.openai import ChatCall, CompletionCall
 from neuron_mixtral.serving.service import Refusal, Service
+from neuron_mixtral.serving.tgi import TgiGenerateCall, TgiStreamCall
 
 _ROUTES: dict[str, type[Call] | None] = {
     "/invocations": None,

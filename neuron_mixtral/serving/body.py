@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from neuron_mixtral import validation
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.request import SamplingParams
 
 MAX_DEPTH = 32
 # These cost the engine's thread time at every token, so one client could slow all the others.

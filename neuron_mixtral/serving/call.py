@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from neuron_mixtral.engine import Request
+from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.engine.prompts import Prompts
+from neuron_mixtral.engine.request import Request
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.prompts import Prompts
-from neuron_mixtral.request import Piece
 
 MAX_SEQUENCES = 128  # in one call
 

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from neuron_mixtral.compile.artifact import is_artifact
+from neuron_mixtral.core.options import ABOUT
 from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.loading.artifact import is_artifact
 
 log = logging.getLogger(__name__)
 
@@ -18,27 +19,10 @@ _ALIASES = {
     "model": "HF_MODEL_ID MODEL_ID OPTION_MODEL_ID SM_ON_MODEL SM_VLLM_MODEL",
     "compiled": "NEURON_COMPILED_ARTIFACTS OPTION_COMPILED_GRAPH_PATH",
     "port": "SAGEMAKER_BIND_TO_PORT",
-    "revision": "HF_MODEL_REVISION OPTION_REVISION SM_VLLM_REVISION",
-    "tp_degree": "HF_NUM_CORES TENSOR_PARALLEL_DEGREE OPTION_TENSOR_PARALLEL_DEGREE "
-    "SM_ON_TENSOR_PARALLEL_SIZE SM_VLLM_TENSOR_PARALLEL_SIZE",
-    "batch_size": "MAX_BATCH_SIZE OPTION_MAX_ROLLING_BATCH_SIZE SM_ON_BATCH_SIZE "
-    "SM_VLLM_MAX_NUM_SEQS",
-    "max_length": "MAX_TOTAL_TOKENS OPTION_N_POSITIONS OPTION_MAX_MODEL_LEN "
-    "SM_ON_SEQUENCE_LENGTH SM_VLLM_MAX_MODEL_LEN",
     "max_prompt_tokens": "MAX_INPUT_TOKENS MAX_INPUT_LENGTH",
-    "dtype": "HF_AUTO_CAST_TYPE OPTION_DTYPE SM_VLLM_DTYPE",
-    "quantize": "HF_MODEL_QUANTIZE OPTION_QUANTIZE",
-    "batching": "OPTION_ROLLING_BATCH",
     "max_queue": "MAX_CONCURRENT_REQUESTS SERVING_JOB_QUEUE_SIZE",
     "model_name": "SM_VLLM_SERVED_MODEL_NAME",
-}
-# How they spell values. An empty one means our default.
-_VALUES = {
-    "tp_degree": {"max": ""},
-    "dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": ""},
-    "quantize": {"static_int8": "int8"},
-    "batching": {"disable": "static"}
-    | dict.fromkeys(("auto", "vllm", "tnx", "lmi-dist", "scheduler"), "continuous"),
+    **{name: about.variables for name, about in ABOUT.items()},
 }
 _NOT_FLAGS = {OWN_PREFIX + name for name in ("CACHE", "LIBNRT")}
 _DIALECT_VARIABLES = {"OPTION_TGI_COMPAT", "OPTION_OUTPUT_FORMATTER"}
@@ -78,7 +62,7 @@ def find_model(environ: Mapping[str, str]) -> tuple[str, str | None]:
 
 
 def _aliased(flag: str, environ: Mapping[str, str]) -> str | None:
-    spelled = _VALUES.get(flag, {})
+    spelled = ABOUT[flag].spellings if flag in ABOUT else {}
     given = {name: environ[name] for name in _ALIASES[flag].split() if environ.get(name)}
     values = {spelled.get(value.lower(), value) for value in given.values()} - {""}
     said = ", ".join(f"{name}={value!r}" for name, value in given.items())

@@ -16,9 +16,9 @@ from starlette.types import Receive, Scope, Send
 from neuron_mixtral.errors import BackendError, RequestError
 from neuron_mixtral.serving.body import parse_object
 from neuron_mixtral.serving.call import Call, Served, encode_json
-from neuron_mixtral.serving.inputs import DIALECTS
 from neuron_mixtral.serving.openai import ChatCall, CompletionCall
 from neuron_mixtral.serving.service import Refusal, Service
+from neuron_mixtral.serving.tgi import DIALECTS
 from neuron_mixtral.text.lines import numbered_lines
 
 log = logging.getLogger(__name__)

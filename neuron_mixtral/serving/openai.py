@@ -6,10 +6,11 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from neuron_mixtral import validation
-from neuron_mixtral.engine import Request
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.engine.request import Request
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.request import Piece, SamplingParams
 from neuron_mixtral.serving.body import MAX_ALTERNATIVES, Fields
 from neuron_mixtral.serving.call import MAX_SEQUENCES, Call, require_few
 

@@ -22,7 +22,7 @@ from neuron_mixtral.serving.service import Model, Service
 from neuron_mixtral.serving.settings import ServerSettings
 
 if TYPE_CHECKING:
-    from neuron_mixtral.session import Session
+    from neuron_mixtral.engine.session import Session
 
 log = logging.getLogger(__name__)
 

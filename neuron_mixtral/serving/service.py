@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from neuron_mixtral.engine import Event, Request
+from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.engine.request import Event, Request
+from neuron_mixtral.engine.worker import Worker
 from neuron_mixtral.errors import NeuronMixtralError, RequestError
-from neuron_mixtral.request import Piece
 from neuron_mixtral.serving.call import Call, Served
 from neuron_mixtral.serving.metrics import Metrics
 from neuron_mixtral.serving.settings import ServerSettings
-from neuron_mixtral.worker import Worker
 
 
 class Refusal(NeuronMixtralError):

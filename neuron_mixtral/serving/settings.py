@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from neuron_mixtral import validation
+from neuron_mixtral.core import validation
 from neuron_mixtral.errors import SettingsError
 
 DIALECT_NAMES = "tgi", "lmi", "lmi-sse", "lmi-tgi-compat"

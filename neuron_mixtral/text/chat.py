@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from neuron_mixtral import validation
+from neuron_mixtral.core import validation
 from neuron_mixtral.errors import RequestError
 
 Message = dict[str, Any]

@@ -6,12 +6,12 @@ from contextlib import closing
 import numpy as np
 from torch import Tensor
 
-from neuron_mixtral import loader
-from neuron_mixtral.backends import neuron
+from neuron_mixtral.backends.neuron import device as neuron
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.graphs import compile_all, lower_all
 from neuron_mixtral.compile.neuronx_cc import Compiler
-from neuron_mixtral.graph import TensorSpec
+from neuron_mixtral.core.graph import TensorSpec
+from neuron_mixtral.loading import loader
 from neuron_mixtral.verify.outcome import Mismatch, require_close
 from neuron_mixtral.verify.probes import CpuPrimitives, Probe, random_inputs
 

@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from neuron_mixtral.backends import choice, libnrt, neuron
+from neuron_mixtral.backends import choice
+from neuron_mixtral.backends.neuron import device as neuron
+from neuron_mixtral.backends.neuron import libnrt
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.neuronx_cc import Compiler
 from neuron_mixtral.errors import NeuronMixtralError

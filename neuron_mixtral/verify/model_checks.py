@@ -10,12 +10,13 @@ from torch import Tensor
 
 from neuron_mixtral.api import NeuronMixtral
 from neuron_mixtral.backends.memory import available_host_bytes
-from neuron_mixtral.compile import artifact
+from neuron_mixtral.core.completion import Completion
+from neuron_mixtral.core.hardware import GIB
+from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import CheckpointError, SettingsError
-from neuron_mixtral.hardware import GIB
+from neuron_mixtral.loading import artifact
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.request import Completion, SamplingParams
-from neuron_mixtral.settings import Settings
 from neuron_mixtral.verify.outcome import Mismatch, require_close
 
 TOP = 5

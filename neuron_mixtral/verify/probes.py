@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neuron_mixtral.graph import Primitives, TensorSpec
+from neuron_mixtral.core.graph import Primitives, TensorSpec
 
 Tensors = Mapping[str, Tensor]
 ROWS, WIDTH = 48, 32

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.backends.weights import stream_shards
-from neuron_mixtral.checkpoint.source import open_checkpoint
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.compile.neuronx_cc import search_path
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.step import Row
 from neuron_mixtral.model.ops import LocalPrimitives, StaticOps
 from neuron_mixtral.model.program import pack_rows, unpack_rows
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.settings import Settings
-from neuron_mixtral.step import Row
 from neuron_mixtral.verify.model_checks import TOLERANCES, save_tiny_mixtral
 from neuron_mixtral.verify.outcome import Outcome
 

@@ -5,9 +5,10 @@ from neuron_mixtral.batching.buckets import bucket_list
 from neuron_mixtral.batching.scheduler import Scheduler
 from neuron_mixtral.batching.sequence import Sequence
 from neuron_mixtral.batching.slots import Slots
-from neuron_mixtral.engine import Engine, Request
-from neuron_mixtral.request import SamplingParams
-from neuron_mixtral.step import Sampled
+from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.core.step import Sampled
+from neuron_mixtral.engine.loop import Engine
+from neuron_mixtral.engine.request import Request
 
 EOS = 0
 

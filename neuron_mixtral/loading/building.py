@@ -2,27 +2,27 @@
 
 import itertools
 import logging
-import os
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
 
-from neuron_mixtral import planning
 from neuron_mixtral.backends.weights import Shards, stream_shards
 from neuron_mixtral.batching.buckets import bucket_list
-from neuron_mixtral.checkpoint.source import open_checkpoint
-from neuron_mixtral.compile import artifact
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.graphs import compile_all, lower_all
 from neuron_mixtral.compile.neuronx_cc import Compiler
+from neuron_mixtral.core.files import PathLike
+from neuron_mixtral.core.graph import Graph
+from neuron_mixtral.core.hardware import Instance
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.core.step import Bucket
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.graph import Graph
-from neuron_mixtral.hardware import Instance
+from neuron_mixtral.loading import artifact
+from neuron_mixtral.loading.source import resolve
 from neuron_mixtral.model.program import StepProgram
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.settings import Options
-from neuron_mixtral.step import Bucket
+from neuron_mixtral.planning import memory
 
 log = logging.getLogger(__name__)
 
@@ -39,39 +39,38 @@ def build_graphs(
 
 
 def build_artifact(
-    source: str | os.PathLike[str],
+    path: PathLike,
     output: Path,
     options: Options,
     instance: Instance | None,
-    cache: Cache,
     *,
     hlo_only: bool = False,
     with_weights: bool = False,
     jobs: int | None = None,
-    revision: str | None = None,
 ) -> artifact.Artifact:
     """Everything that can be refused is checked before the first graph is lowered."""
     if instance is None and not hlo_only:
         raise SettingsError("name the hardware with --instance or --target, or pass --hlo-only")
     if hlo_only and jobs is not None:
         raise SettingsError("--jobs counts runs of neuronx-cc, and --hlo-only makes none")
-    if artifact.is_artifact(source):
-        raise SettingsError(f"{source} is compiled already; compile its checkpoint instead")
+    if artifact.is_artifact(path):
+        raise SettingsError(f"{path} is compiled already; compile its checkpoint instead")
     artifact.check_destination(output)
     artifact.warn_of_leftovers(output)
-    checkpoint = open_checkpoint(source, revision)
-    config, settings = options.resolve(checkpoint.config)
+    source = resolve(path, options)
+    config, settings, checkpoint = source.config, source.settings, source.checkpoint
+    assert checkpoint
     if instance:
-        settings = planning.fit_to(instance, config, settings, options.tp_degree)
+        settings = memory.fit_to(instance, config, settings, options.tp_degree)
     layout = Layout(config, settings)
     compiler = None if hlo_only or instance is None else Compiler.find(instance.chip)
-    tokenizer = checkpoint.tokenizer()
+    tokenizer = source.tokenizer()
     tensors = None
     if with_weights:
         artifact.check_space(output, layout.weight_bytes * layout.ranks)
         tensors = checkpoint.tensors()
     log.info("Compiling for %s", settings)
-    graphs = build_graphs(layout, cache, compiler, jobs)
+    graphs = build_graphs(layout, Cache(options.cache_dir), compiler, jobs)
 
     def add_files(folder: Path) -> None:
         if tokenizer:

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from neuron_mixtral import files, planning
 from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
 from neuron_mixtral.checkpoint.json_file import read_object
 from neuron_mixtral.checkpoint.location import SMALL_FILES
-from neuron_mixtral.checkpoint.source import Checkpoint
-from neuron_mixtral.compile.artifact import MANIFEST, Artifact
+from neuron_mixtral.checkpoint.opening import Checkpoint
+from neuron_mixtral.core import files
+from neuron_mixtral.core.hardware import INSTANCES, Instance, find_instance
+from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.hardware import INSTANCES, Instance, find_instance
-from neuron_mixtral.loader import artifact_checkpoint
+from neuron_mixtral.loading.artifact import MANIFEST, Artifact
+from neuron_mixtral.loading.source import artifact_checkpoint
 from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.planning import memory
 from neuron_mixtral.serving.environment import MODEL_FOLDER, OWN_PREFIX
-from neuron_mixtral.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -162,7 +163,7 @@ def _instance(artifact: Artifact, name: str | None) -> Instance:
     instance = find_instance(name, artifact.target) if name else None
     if instance is None or instance.name not in _HOSTED:
         raise SettingsError(f"pass --instance with a type that SageMaker has: {', '.join(_HOSTED)}")
-    planning.fit_to(instance, artifact.config, artifact.settings, artifact.settings.tp_degree)
+    memory.fit_to(instance, artifact.config, artifact.settings, artifact.settings.tp_degree)
     return instance
 
 

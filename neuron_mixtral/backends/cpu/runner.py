@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuron_mixtral.backends import kernels
-from neuron_mixtral.backends.compute_thread import on_compute_thread
+from neuron_mixtral.backends.cpu import kernels
+from neuron_mixtral.backends.cpu.compute_thread import on_compute_thread
+from neuron_mixtral.backends.cpu.simd import PANEL
 from neuron_mixtral.backends.memory import return_freed_memory
-from neuron_mixtral.backends.simd import PANEL
 from neuron_mixtral.backends.weights import Shards
-from neuron_mixtral.graph import TensorSpec
+from neuron_mixtral.core.graph import TensorSpec
+from neuron_mixtral.core.step import Bucket, Row, Sampled, Step
 from neuron_mixtral.model.decoder import Layer, Weights, decode
 from neuron_mixtral.model.sharding import QUANTIZED, Layout, role_of
 from neuron_mixtral.model.window import window_start
-from neuron_mixtral.step import Bucket, Row, Sampled, Step
 
 # How the kernels see each type; see `simd`.
 _STORED = {"bfloat16": "uint16", "float16": "int16", "float32": "float32", "int8": "int8"}

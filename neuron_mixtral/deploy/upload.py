@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from neuron_mixtral import progress
+from neuron_mixtral.core import progress
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from neuron_mixtral.config import ModelConfig
+from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.core.hardware import GIB, INSTANCES, Instance
+from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.hardware import GIB, INSTANCES, Instance
 from neuron_mixtral.model.sharding import Layout, role_of
-from neuron_mixtral.settings import Settings
 
 # Kept free on each core for activations, instructions and the runtime's own buffers. Only the
 # compiler knows the true need, so this is an assumption.

@@ -14,23 +14,10 @@ import numpy as np
 
 from neuron_mixtral.batching.scheduler import Scheduler
 from neuron_mixtral.batching.sequence import Sequence
-from neuron_mixtral.errors import BackendError, NeuronMixtralError
-from neuron_mixtral.host_sampling import HostSampler
-from neuron_mixtral.request import FinishReason, Piece
-from neuron_mixtral.step import Runner, Sampled
-from neuron_mixtral.text.stream import Detokenizer, StopFilter
-
-Event = Piece | NeuronMixtralError  # a request ends with an error, or a piece with a finish reason
-
-
-class Request:
-    """A sequence, and the state that turns its tokens into pieces."""
-
-    def __init__(self, sequence: Sequence, detokenizer: Detokenizer | None) -> None:
-        self.sequence, self.detokenizer = sequence, detokenizer
-        self.prompt = sequence.tokens[:]
-        self.sampler = HostSampler(sequence)
-        self.stops = StopFilter(sequence.params.stop)
+from neuron_mixtral.core.completion import FinishReason
+from neuron_mixtral.core.step import Runner, Sampled
+from neuron_mixtral.engine.request import Event, Request
+from neuron_mixtral.errors import BackendError
 
 
 @dataclass
@@ -75,6 +62,7 @@ class Engine:
         """Free the request's slot. It gets no more events. Does nothing if it has ended."""
         if self._requests.pop(request.sequence, None):
             self.scheduler.finish(request.sequence)
+            request.close()
 
     def step(self) -> list[tuple[Request, Event]]:
         previous, self._in_flight, tokens = self._in_flight, None, []
@@ -117,23 +105,13 @@ class Engine:
         return tokens
 
     def _event(self, token: _Token) -> Event:
-        request, finish_reason, text = token.request, token.finish_reason, ""
+        request = token.request
         if not math.isfinite(token.logprob):
             self.cancel(request)
             return BackendError(
                 "the model's logits are not finite: its weights are damaged, or float16 overflowed"
             )
-        if request.detokenizer:
-            if finish_reason in (None, "length"):  # a token that ends the text is not part of it
-                text = request.detokenizer.add(token.id)
-            if finish_reason:
-                text += request.detokenizer.flush()
-            params, produced = request.sequence.params, request.sequence.num_generated
-            if params.stop and (produced >= params.min_new_tokens or finish_reason):
-                text = request.stops.add(text, final=finish_reason is not None)
-                finish_reason = "stop" if request.stops.matched else finish_reason
-        if finish_reason:
+        piece = request.piece(*token[1:])
+        if piece.finish_reason:
             self.cancel(request)
-        params = request.sequence.params
-        logprob = token.logprob if params.logprobs or params.top_logprobs else None
-        return Piece(text, token.id, logprob, token.top_logprobs, finish_reason)
+        return piece

@@ -11,12 +11,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from neuron_mixtral import files, progress
-from neuron_mixtral.config import ModelConfig
+from neuron_mixtral.core import files, progress
+from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.core.graph import Graph
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.step import Bucket
 from neuron_mixtral.errors import ArtifactError
-from neuron_mixtral.graph import Graph
-from neuron_mixtral.settings import Options, Settings
-from neuron_mixtral.step import Bucket
 from neuron_mixtral.version import __version__
 
 log = logging.getLogger(__name__)

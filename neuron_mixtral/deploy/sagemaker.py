@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from neuron_mixtral.deploy.deployment import WEIGHTS_VARIABLE, Deployment, Wishes, scaling_target
+from neuron_mixtral.deploy.upload import listed, upload
 from neuron_mixtral.errors import DeployError
-from neuron_mixtral.serving.deployment import WEIGHTS_VARIABLE, Deployment, Wishes, scaling_target
-from neuron_mixtral.serving.upload import listed, upload
 
 log = logging.getLogger(__name__)
 

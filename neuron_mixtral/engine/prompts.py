@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from neuron_mixtral import validation
 from neuron_mixtral.batching.sequence import Sequence
-from neuron_mixtral.config import ModelConfig
-from neuron_mixtral.engine import Request
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.engine.request import Request
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.request import SamplingParams
 from neuron_mixtral.text.stream import Detokenizer
 from neuron_mixtral.text.tokenizer import Tokenizer
 

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from neuron_mixtral import validation
-from neuron_mixtral.engine import Request
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.completion import Piece, join_pieces
+from neuron_mixtral.core.sampling_params import SamplingParams, sampling_temperature
+from neuron_mixtral.engine.request import Request
 from neuron_mixtral.errors import RequestError
-from neuron_mixtral.request import Piece, SamplingParams, join_pieces, sampling_temperature
 from neuron_mixtral.serving.body import MAX_ALTERNATIVES, Fields
 from neuron_mixtral.serving.call import Call, require_few
 

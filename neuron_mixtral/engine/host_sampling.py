@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from neuron_mixtral.batching.sequence import Sequence
-from neuron_mixtral.step import Draw
+from neuron_mixtral.core.step import Draw
 
 
 class HostSampler:

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuron_mixtral.backends import libnrt
-from neuron_mixtral.backends.libnrt import Handle
-from neuron_mixtral.backends.rank_threads import RankThreads
+from neuron_mixtral.backends.neuron import libnrt
+from neuron_mixtral.backends.neuron.libnrt import Handle
+from neuron_mixtral.backends.neuron.rank_threads import RankThreads
 from neuron_mixtral.backends.weights import numpy_dtype
-from neuron_mixtral.compile.artifact import Artifact
-from neuron_mixtral.errors import ArtifactError, BackendError
-from neuron_mixtral.graph import Graph, TensorSpec
-from neuron_mixtral.hardware import CHIPS, Instance
+from neuron_mixtral.core.graph import Graph, TensorSpec
+from neuron_mixtral.core.hardware import CHIPS, Instance
+from neuron_mixtral.errors import BackendError
 
 log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 1.0  # how long `close` waits for ranks that are still in a call
@@ -43,24 +42,7 @@ def this_host() -> Instance:
     return Instance(f"this {chip.target} host", chip, runtime.cores)
 
 
-def require_runnable(artifact: Artifact) -> None:
-    host, folder = this_host(), artifact.folder
-    if any(graph.neff is None for graph in artifact.graphs.values()):
-        raise ArtifactError(
-            f"{folder} was made with --hlo-only and has no NEFFs. Loading never compiles: run "
-            f"`compile` with --target {host.chip.target}, or use the sim backend."
-        )
-    if artifact.target != host.chip.target:
-        raise ArtifactError(
-            f"{folder} was compiled for target {artifact.target}, but this machine has "
-            f"{host.chip.target} chips. Compile with --target {host.chip.target}, or use the sim "
-            "or torch backend."
-        )
-    _require_cores(artifact.settings.tp_degree)
-    log.info("The artifact was compiled by neuronx-cc %s", artifact.compiler_version)
-
-
-def _require_cores(ranks: int) -> None:
+def require_cores(ranks: int) -> None:
     if ranks > (cores := libnrt.runtime().cores):
         raise BackendError(
             f"tp_degree {ranks} needs {ranks} NeuronCores, but this process sees {cores}. Use a "
@@ -78,7 +60,7 @@ class NeuronDevice:
     overlaps = True
 
     def __init__(self, ranks: int) -> None:
-        _require_cores(ranks)
+        require_cores(ranks)
         self._runtime, self._ranks = libnrt.runtime(), ranks
         self._lib = self._runtime.lib
         # Longer than the runtime's own limit, whose error says more.

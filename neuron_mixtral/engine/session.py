@@ -6,27 +6,26 @@ from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
 
-from neuron_mixtral import loader, validation
 from neuron_mixtral.batching.admission import ADMISSIONS
 from neuron_mixtral.batching.scheduler import Scheduler
 from neuron_mixtral.batching.slots import Slots
-from neuron_mixtral.engine import Engine, Event, Request
-from neuron_mixtral.errors import NeuronMixtralError, RequestError, SettingsError
-from neuron_mixtral.prompts import Prompts
-from neuron_mixtral.request import Completion, Piece, SamplingParams, join_pieces, with_keywords
-from neuron_mixtral.settings import Options
-from neuron_mixtral.worker import Worker
+from neuron_mixtral.core.completion import Completion, Piece, join_pieces
+from neuron_mixtral.core.files import PathLike
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.core.sampling_params import SamplingParams, with_keywords
+from neuron_mixtral.engine.loop import Engine
+from neuron_mixtral.engine.prompts import Prompts
+from neuron_mixtral.engine.request import Event, Request
+from neuron_mixtral.engine.worker import Worker
+from neuron_mixtral.errors import NeuronMixtralError, RequestError
+from neuron_mixtral.loading import loader
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class Session:
-    def __init__(
-        self, source: loader.PathLike, options: Options, batching: str, **loading: Any
-    ) -> None:
-        """`loading` goes to `loader.load`."""
-        admission = ADMISSIONS[validation.choice(SettingsError, "batching", batching, ADMISSIONS)]
-        loaded = loader.load(source, options, **loading)
+    def __init__(self, source: PathLike, options: Options) -> None:
+        admission, loaded = ADMISSIONS[options.batching], loader.load(source, options)
         self.backend, self.layout = loaded.backend, loaded.layout
         config, settings = self.layout.config, self.layout.settings
         slots = Slots(settings.slots, self.layout.ring, config.sliding_window)

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 
-from neuron_mixtral.engine import Engine, Event, Request
+from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.engine.loop import Engine
+from neuron_mixtral.engine.request import Event, Request
 from neuron_mixtral.errors import BackendError, NeuronMixtralError
-from neuron_mixtral.request import Piece
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from neuron_mixtral import validation
+from neuron_mixtral.core import validation
 from neuron_mixtral.errors import SettingsError
 
 GIB = 2**30

@@ -1,14 +1,13 @@
-"""What a caller asks for, and what comes back."""
+"""What a caller asks for: how to continue one prompt."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
-from neuron_mixtral import validation
+from neuron_mixtral.core import validation
 from neuron_mixtral.errors import RequestError
 
-FinishReason = Literal["eos", "stop", "length"]
 MAX_TOP_LOGPROBS = 1024
 
 
@@ -128,38 +127,3 @@ def _bias(value: Any) -> dict[int, float] | None:
         id_ = validation.integer(RequestError, "a logit_bias id", id_, 0)
         checked[id_] = validation.number(RequestError, "a logit_bias value", bias, -100, 100)
     return checked
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One new token of a stream. `text` is empty while a character or stop string is undecided."""
-
-    text: str
-    token_id: int
-    logprob: float | None = None
-    top_logprobs: dict[int, float] | None = None  # id to log-probability, likeliest first
-    finish_reason: FinishReason | None = None  # set on the last piece only
-
-
-@dataclass(frozen=True)
-class Completion:
-    """A finished answer. `token_ids` includes the token that ended it, which `text` leaves out."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    prompt_token_ids: list[int] = field(repr=False)
-    logprobs: list[float] | None = None
-    top_logprobs: list[dict[int, float]] | None = None
-
-
-def join_pieces(prompt: Sequence[int], pieces: Sequence[Piece]) -> Completion:
-    """Plain replies are joined streams, so the two cannot differ. A cut stream ends in "length"."""
-    return Completion(
-        text="".join(piece.text for piece in pieces),
-        token_ids=[piece.token_id for piece in pieces],
-        finish_reason=(pieces[-1].finish_reason if pieces else None) or "length",
-        prompt_token_ids=list(prompt),
-        logprobs=[piece.logprob for piece in pieces if piece.logprob is not None] or None,
-        top_logprobs=[piece.top_logprobs for piece in pieces if piece.top_logprobs] or None,
-    )

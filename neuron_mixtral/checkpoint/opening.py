@@ -11,7 +11,7 @@ from neuron_mixtral.checkpoint.json_file import read_object
 from neuron_mixtral.checkpoint.location import Location
 from neuron_mixtral.checkpoint.tensors import Tensors
 from neuron_mixtral.checkpoint.torch_files import BinReader, SafetensorsReader, weight_files
-from neuron_mixtral.config import ModelConfig
+from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.text.tokenizer import Tokenizer
 

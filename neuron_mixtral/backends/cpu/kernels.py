@@ -6,7 +6,7 @@ Scales are [panels, PANEL] for int8 weights and empty otherwise.
 import numpy as np
 from numba import njit, prange
 
-from neuron_mixtral.backends.simd import PANEL, TILE, narrow, power_of_two, tile
+from neuron_mixtral.backends.cpu.simd import PANEL, TILE, narrow, power_of_two, tile
 
 Array = np.ndarray
 f32 = np.float32

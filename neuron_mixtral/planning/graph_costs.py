@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from neuron_mixtral.compile.cost import Cost, graph_cost
-from neuron_mixtral.graph import Graph
+from neuron_mixtral.core.graph import Graph
+from neuron_mixtral.core.step import Bucket
 from neuron_mixtral.model.sharding import QUANTIZED, Layout, role_of
-from neuron_mixtral.planning import weight_bytes_read
-from neuron_mixtral.step import Bucket
+from neuron_mixtral.planning.memory import weight_bytes_read
 
 _TRANSFERRED = "rows", "draws", "tokens", "logprobs"
 

@@ -1,0 +1,1 @@
+"""The `torch` backend on a CPU: the decoder over Numba kernels."""

@@ -1,0 +1,1 @@
+"""The `neuron` backend: NEFFs on NeuronCores, through libnrt."""

@@ -1,0 +1,1 @@
+"""Plain records, and the small helpers that every other package shares."""

@@ -1,0 +1,191 @@
+"""Every loading option, declared once.
+
+The keywords of `from_pretrained`, the commands' flags and the server's environment variables are
+all derived from the fields of `Options`.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.core.files import PathLike
+from neuron_mixtral.core.settings import DEFAULT_MAX_LENGTH, DTYPES, MAX_RANKS, Settings
+from neuron_mixtral.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+Check = Callable[[str, Any], Any]  # from an option's name and value to the value's normal form
+
+
+class About(NamedTuple):
+    """What is known of an option besides its name and default."""
+
+    help: str
+    check: Check | None = None
+    flag_type: type = str  # `list` stands for integers with commas between
+    only_to_run: bool = False  # so `compile` and `plan` have no such flag
+    variables: str = ""  # what other serving containers call it, with spaces between
+    spellings: Mapping[str, str] = MappingProxyType({})  # of their values; "" is our default
+
+
+def _option(about: About, default: Any = None) -> Any:
+    return field(default=default, metadata={"about": about})
+
+
+def _integer(low: int, high: int = 2**31 - 1) -> Check:
+    return lambda name, value: validation.integer(SettingsError, name, value, low, high)
+
+
+def _one_of(allowed: Collection[str]) -> Check:
+    return lambda name, value: validation.choice(SettingsError, name, value, allowed)
+
+
+def _sizes(low: int, high: int) -> Check:
+    def check(name: str, value: Any) -> tuple[int, ...]:
+        values = value if isinstance(value, list | tuple) else [value]
+        if not values:
+            raise SettingsError(f"{name} cannot be an empty list")
+        return tuple(sorted({_integer(low, high)(name, each) for each in values}))
+
+    return check
+
+
+def _dtype(name: str, value: Any) -> str:
+    return _one_of(DTYPES)(name, str(value).removeprefix("torch."))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """None means "not given": take the default, or the artifact's value."""
+
+    backend: str = _option(
+        About(
+            "auto, neuron, sim or torch.",
+            _one_of(("auto", "neuron", "sim", "torch")),
+            only_to_run=True,
+        ),
+        default="auto",
+    )
+    batching: str = _option(
+        About(
+            "continuous or static.",
+            _one_of(("continuous", "static")),
+            only_to_run=True,
+            variables="OPTION_ROLLING_BATCH",
+            spellings={"disable": "static"}
+            | dict.fromkeys(("auto", "vllm", "tnx", "lmi-dist", "scheduler"), "continuous"),
+        ),
+        default="continuous",
+    )
+    batch_size: int | Sequence[int] | None = _option(
+        About(
+            "Decode batches; the largest is the slot count. [default: 4]",
+            _sizes(1, 4096),
+            list,
+            variables="MAX_BATCH_SIZE OPTION_MAX_ROLLING_BATCH_SIZE SM_ON_BATCH_SIZE "
+            "SM_VLLM_MAX_NUM_SEQS",
+        )
+    )
+    max_length: int | Sequence[int] | None = _option(
+        About(
+            "Prompt plus new tokens; a list names context buckets. [default: 2048]",
+            _sizes(2, 2**22),
+            list,
+            variables="MAX_TOTAL_TOKENS OPTION_N_POSITIONS OPTION_MAX_MODEL_LEN "
+            "SM_ON_SEQUENCE_LENGTH SM_VLLM_MAX_MODEL_LEN",
+        )
+    )
+    chunk_size: int | None = _option(
+        About("The widest prefill step. [default: 512]", _integer(1), int)
+    )
+    tp_degree: int | None = _option(
+        About(
+            "Tensor-parallel ranks. [default: what fits the instance, or 1]",
+            _integer(1, MAX_RANKS),
+            int,
+            variables="HF_NUM_CORES TENSOR_PARALLEL_DEGREE OPTION_TENSOR_PARALLEL_DEGREE "
+            "SM_ON_TENSOR_PARALLEL_SIZE SM_VLLM_TENSOR_PARALLEL_SIZE",
+            spellings={"max": ""},
+        )
+    )
+    dtype: Any = _option(  # a name or a torch.dtype
+        About(
+            "bfloat16 (the default), float16 or float32.",
+            _dtype,
+            variables="HF_AUTO_CAST_TYPE OPTION_DTYPE SM_VLLM_DTYPE",
+            spellings={"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": ""},
+        )
+    )
+    quantize: str | None = _option(
+        About(
+            "int8: weights take half the memory.",
+            _one_of(["int8"]),
+            variables="HF_MODEL_QUANTIZE OPTION_QUANTIZE",
+            spellings={"static_int8": "int8"},
+        )
+    )
+    sliding_window: int | None = _option(
+        About("Override the checkpoint's window; 0 turns it off.", _integer(0), int)
+    )
+    device: Any = _option(  # a name or a torch.device
+        About("For the torch backend: cpu or cuda.", only_to_run=True)
+    )
+    cache_dir: PathLike | None = _option(
+        About(
+            "The compile cache. [default: $NEURON_MIXTRAL_CACHE, or ~/.cache/neuron-mixtral]",
+            flag_type=Path,
+        )
+    )
+    revision: str | None = _option(
+        About(
+            "A hub branch, tag or commit.",
+            variables="HF_MODEL_REVISION OPTION_REVISION SM_VLLM_REVISION",
+        )
+    )
+    weights: PathLike | None = _option(
+        About("Where a compiled folder's weights are.", only_to_run=True)
+    )
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            check, value = ABOUT[each.name].check, getattr(self, each.name)
+            if check and (value is not None or each.default is not None):
+                object.__setattr__(self, each.name, check(each.name, value))
+
+    def given(self) -> dict[str, Any]:
+        """The `Settings` fields that were given."""
+        values = {each.name: getattr(self, each.name) for each in fields(Settings)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def resolve(self, config: ModelConfig) -> tuple[ModelConfig, Settings]:
+        """The model with any window override, and complete settings for it."""
+        trained = config.trained_positions or DEFAULT_MAX_LENGTH
+        settings = Settings(**{"max_length": (min(DEFAULT_MAX_LENGTH, trained),), **self.given()})
+        settings = replace(settings, chunk_size=min(settings.chunk_size, settings.positions))
+        if config.position_limit and settings.positions > config.position_limit:
+            raise SettingsError(
+                f"max_length {settings.positions} is above {config.position_limit}, where this "
+                "model switches to a dynamic rotary scaling that is not supported"
+            )
+        if config.trained_positions and settings.positions > trained:
+            log.warning(
+                "max_length %d is above the %d positions that the model was trained on",
+                settings.positions,
+                trained,
+            )
+        if self.sliding_window is not None:
+            config = replace(config, sliding_window=self.sliding_window or None)
+        elif config.family == "mixtral" and config.sliding_window == 4096:
+            log.warning(
+                "This checkpoint has sliding_window 4096, which Mixtral first shipped with by "
+                "mistake: text further back is forgotten. sliding_window=0 turns it off."
+            )
+        return config, settings
+
+
+ABOUT: dict[str, About] = {each.name: each.metadata["about"] for each in fields(Options)}

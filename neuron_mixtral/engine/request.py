@@ -1,0 +1,42 @@
+"""One request inside the engine: its sequence, and the state that turns its tokens into text."""
+
+from neuron_mixtral.batching.sequence import Sequence
+from neuron_mixtral.core.completion import FinishReason, Piece
+from neuron_mixtral.engine.host_sampling import HostSampler
+from neuron_mixtral.errors import NeuronMixtralError
+from neuron_mixtral.text.stream import Detokenizer, StopFilter
+
+Event = Piece | NeuronMixtralError  # a request ends with an error, or a piece with a finish reason
+
+
+class Request:
+    def __init__(self, sequence: Sequence, detokenizer: Detokenizer | None) -> None:
+        self.sequence, self.detokenizer = sequence, detokenizer
+        self.prompt = sequence.tokens[:]
+        self.sampler = HostSampler(sequence)
+        self.stops = StopFilter(sequence.params.stop)
+
+    def piece(
+        self,
+        token: int,
+        logprob: float,
+        top_logprobs: dict[int, float] | None,
+        finish_reason: FinishReason | None,
+    ) -> Piece:
+        """What the caller sees of the newest token. A stop string can make it the last."""
+        params, text = self.sequence.params, ""
+        if self.detokenizer:
+            if finish_reason in (None, "length"):  # a token that ends the text is not part of it
+                text = self.detokenizer.add(token)
+            if finish_reason:
+                text += self.detokenizer.flush()
+            produced = self.sequence.num_generated
+            if params.stop and (produced >= params.min_new_tokens or finish_reason):
+                text = self.stops.add(text, final=finish_reason is not None)
+                finish_reason = "stop" if self.stops.matched else finish_reason
+        is_wanted = params.logprobs or params.top_logprobs
+        return Piece(text, token, logprob if is_wanted else None, top_logprobs, finish_reason)
+
+    def close(self) -> None:
+        """Called on the engine's thread once the request has ended, however it did."""
+        del self.sampler  # its counts are as long as the vocabulary
