@@ -41,7 +41,11 @@ class Scheduler:
             del self.waiting[sequence]
             return
         self.running.remove(sequence)
-        held = sequence.tokens[: sequence.num_computed] if keep_prefix else []
+        held = (
+            sequence.tokens[: sequence.num_computed]
+            if keep_prefix and sequence.params.cache_salt is None
+            else []
+        )
         self.slots.release(sequence.slot, held)
 
     def schedule(self) -> tuple[list[Sequence | None], Step | None]:
@@ -81,7 +85,9 @@ class Scheduler:
         room = self.admission.room(len(self.running), self.slots.count)
         for _ in range(min(room, len(self.waiting))):
             sequence, _ = self.waiting.popitem(last=False)
-            sequence.slot, sequence.num_computed = self.slots.acquire(sequence.tokens)
+            sequence.slot, sequence.num_computed = self.slots.acquire(
+                sequence.tokens if sequence.params.cache_salt is None else []
+            )
             self.reused_tokens += sequence.num_computed
             self.running.append(sequence)
 

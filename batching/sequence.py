@@ -2,10 +2,10 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from neuron_mixtral.core.completion import FinishReason
-from neuron_mixtral.core.sampling_params import SamplingParams, sampling_temperature
+from neuron_mixtral.core.sampling_params import SamplingParams, needs_logits, sampling_temperature
 from neuron_mixtral.core.step import Draw
 
 
@@ -13,7 +13,11 @@ class Sequence:
     """There are no phases: a step narrows the gap between tokens known and tokens computed."""
 
     def __init__(
-        self, prompt: list[int], params: SamplingParams, eos_ids: Collection[int], max_length: int
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        endings: Mapping[int, FinishReason],
+        max_length: int,
     ) -> None:
         self.params = params
         self.tokens = list(prompt)
@@ -24,18 +28,10 @@ class Sequence:
         self.slot: int | None = None
         self.finished = False
 
-        self.endings: dict[int, FinishReason] = dict.fromkeys(params.stop_token_ids, "stop")
-        if not params.ignore_eos:
-            self.endings.update(dict.fromkeys(eos_ids, "eos"))
+        self.endings = endings  # the tokens that end it. Shared, so never changed
         self.seed = secrets.randbits(63) if params.seed is None else params.seed
         self._temperature = sampling_temperature(params)
-        self._always_wants_logits = bool(
-            params.repetition_penalty != 1
-            or params.presence_penalty
-            or params.frequency_penalty
-            or params.logit_bias
-            or params.top_logprobs
-        )
+        self._always_wants_logits = needs_logits(params)
 
     @property
     def num_generated(self) -> int:

@@ -32,6 +32,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
+    cache_salt: str | None = None  # requests share cached prompts only if theirs are equal
 
     def __post_init__(self) -> None:
         def check(name: str, rule: Callable[..., Any], *bounds: float) -> None:
@@ -55,6 +56,8 @@ class SamplingParams:
         check("ignore_eos", validation.boolean)
         check("logprobs", validation.boolean)
         check("top_logprobs", validation.integer, 0, MAX_TOP_LOGPROBS)
+        if self.cache_salt is not None:
+            check("cache_salt", validation.text)
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         object.__setattr__(self, "stop_token_ids", _stop_ids(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", _bias(self.logit_bias))
@@ -84,6 +87,17 @@ def sampling_temperature(params: SamplingParams) -> float:
     if params.temperature is not None:
         return params.temperature
     return 1.0 if params.do_sample or params._filters else 0.0
+
+
+def needs_logits(params: SamplingParams) -> bool:
+    """Whether every token needs more than the graph's own sampler offers."""
+    return bool(
+        params.repetition_penalty != 1
+        or params.presence_penalty
+        or params.frequency_penalty
+        or params.logit_bias
+        or params.top_logprobs
+    )
 
 
 def with_keywords(params: SamplingParams, keywords: Mapping[str, Any]) -> SamplingParams:

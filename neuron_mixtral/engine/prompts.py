@@ -5,6 +5,7 @@ from typing import Any
 
 from neuron_mixtral.batching.sequence import Sequence
 from neuron_mixtral.core import validation
+from neuron_mixtral.core.completion import FinishReason
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.engine.request import Request
@@ -67,7 +68,10 @@ class Prompts:
                 f"the prompt's {len(ids)} tokens and min_new_tokens {params.min_new_tokens} "
                 f"exceed max_length {self.max_length}"
             )
-        sequence = Sequence(ids, params, self.eos_ids, self.max_length)
+        endings: dict[int, FinishReason] = dict.fromkeys(params.stop_token_ids, "stop")
+        if not params.ignore_eos:
+            endings.update(dict.fromkeys(self.eos_ids, "eos"))
+        sequence = Sequence(ids, params, endings, self.max_length)
         if params.min_new_tokens and len(sequence.endings) >= self.config.vocab_size:
             raise RequestError("min_new_tokens cannot be met: every token is a stop token")
         detokenizer = Detokenizer(self.tokenizer, ids, is_chat) if self.tokenizer else None

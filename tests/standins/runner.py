@@ -32,7 +32,7 @@ def make_engine(runner, shape, batching="continuous"):
 
 def submit(engine, prompt, count, max_length=10_000):
     params = SamplingParams(max_new_tokens=count)
-    request = Request(Sequence(prompt, params, [EOS], max_length), None)
+    request = Request(Sequence(prompt, params, {EOS: "eos"}, max_length), None)
     engine.add(request)
     return request
 

@@ -13,6 +13,9 @@ from functools import cache
 from queue import SimpleQueue
 from typing import TypeVar
 
+import numba
+import torch
+
 T = TypeVar("T")
 
 
@@ -29,6 +32,7 @@ def _inbox(process: int) -> SimpleQueue:
 
     def serve(work: Callable[[], T], result: Future[T]) -> None:
         try:
+            numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
             result.set_result(work())
         except BaseException as fault:
             result.set_exception(fault)

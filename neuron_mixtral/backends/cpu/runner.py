@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -122,7 +121,6 @@ class CpuRunner:
         ops = KernelOps(self, rows)
         tokens = torch.tensor([token for row in rows for token in row.tokens])
         last = torch.from_numpy(ops.bounds[1:] - 1)
-        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
         return decode(self.config, ops, self.weights, tokens, last).numpy()
 
     def close(self) -> None:
