@@ -1,16 +1,21 @@
 """Writing folders so that a reader sees all of one or none of it, and checking them later."""
 
+import ctypes
+import errno
 import hashlib
 import json
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial-"
+_TAKEN = errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR  # a rename found something in its way
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 
 def sha256(path: Path) -> str:
@@ -31,7 +36,10 @@ def checksums(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def publishing(destination: Path) -> Iterator[Path]:
-    """Yield an empty folder, which replaces `destination` if the block succeeds."""
+    """Yield an empty folder, which replaces `destination` if the block succeeds.
+
+    Writers may race: each succeeds, and the last one's folder stays.
+    """
     destination.parent.mkdir(parents=True, exist_ok=True)
     staging = destination.with_name(f".{destination.name}{PARTIAL}{secrets.token_hex(4)}")
     replaced = staging.with_name(staging.name + "-old")
@@ -42,11 +50,30 @@ def publishing(destination: Path) -> Iterator[Path]:
             if path.is_file():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
-        if destination.exists():
-            destination.rename(replaced)
-        staging.rename(destination)
+        while not (_moved(staging, destination) or _swapped(staging, destination)):
+            shutil.rmtree(replaced, ignore_errors=True)
+            with suppress(FileNotFoundError):  # another writer moved it aside first
+                destination.rename(replaced)
     finally:
-        if replaced.exists() and not destination.exists():
-            replaced.rename(destination)
+        if staging.exists() and replaced.exists():  # interrupted between the two renames
+            _moved(replaced, destination)
         shutil.rmtree(staging, ignore_errors=True)
         shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _moved(folder: Path, destination: Path) -> bool:
+    """Rename, unless the name is taken."""
+    try:
+        folder.rename(destination)
+    except OSError as fault:
+        if fault.errno not in _TAKEN:
+            raise
+        return False
+    return True
+
+
+def _swapped(one: Path, other: Path) -> bool:
+    """Exchange two names in one step, so that neither is ever missing. Not all systems can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    arguments = _AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE
+    return rename is not None and rename(*arguments) == 0
