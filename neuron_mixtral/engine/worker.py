@@ -1,12 +1,15 @@
 """The engine on a thread of its own, shared by any number of callers."""
 
 import logging
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 
 from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.core.forks import ADVICE
 from neuron_mixtral.engine.loop import Engine
 from neuron_mixtral.engine.request import Event, Request
 from neuron_mixtral.errors import BackendError, NeuronMixtralError
@@ -30,6 +33,7 @@ class Worker:
         self._inbox = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
+        _workers.add(self)
 
     @property
     def unfinished(self) -> int:
@@ -49,8 +53,6 @@ class Worker:
         with self._lock:
             if self.failure:
                 raise BackendError(str(self.failure)) from self.failure
-            if self.stopped:
-                raise BackendError("a model cannot be used after a fork; load it in this process")
             self._listeners.update(dict.fromkeys(requests, listener))
             self._inbox.put((self.engine.add, requests))
 
@@ -66,7 +68,10 @@ class Worker:
             listeners, self._listeners = self._listeners, {}
             self._inbox.put((self.engine.cancel, []))  # wakes the thread
             for request, listener in listeners.items():
-                listener(request, failure)
+                try:
+                    listener(request, failure)
+                except BaseException:  # the other callers are still waiting
+                    log.exception("A caller could not be told that its request has ended")
 
     def close(self, timeout: float = 60) -> None:
         """Stop, and release the model once the current step has ended."""
@@ -89,13 +94,12 @@ class Worker:
                 events = engine.step()
                 self._step_began = None
                 self._deliver(events)
-        except Exception as fault:
+        except BaseException as fault:  # SystemExit too, which would end the thread in silence
             # The cache is in an unknown state, so no later answer could be trusted.
             if not isinstance(fault, NeuronMixtralError):
                 log.exception("The engine failed")
-            failure = BackendError(
-                f"the engine failed, and the model must be loaded again: {fault}"
-            )
+            why = str(fault) if isinstance(fault, Exception) and str(fault) else repr(fault)
+            failure = BackendError(f"the engine failed, and the model must be loaded again: {why}")
             failure.__cause__ = fault
             self.abort(failure)
         finally:
@@ -106,6 +110,23 @@ class Worker:
         with self._lock:
             for request, event in events:
                 if listener := self._listeners.get(request):
+                    listener(request, event)  # first, so that a fault or fork here cannot lose it
                     if not isinstance(event, Piece) or event.finish_reason:
                         self._listeners.pop(request, None)
-                    listener(request, event)
+
+    def _end_in_forked_child(self) -> None:
+        """The engine's thread stayed in the parent, so nothing here would ever be answered."""
+        self._lock = threading.RLock()  # that thread may have held it
+        self.abort(BackendError(f"a model cannot be used after a fork. {ADVICE}"))
+
+
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for worker in list(_workers):
+        worker._end_in_forked_child()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_after_fork)

@@ -16,11 +16,14 @@ from typing import TypeVar
 import numba
 import torch
 
+from neuron_mixtral.core import forks
+
 T = TypeVar("T")
 
 
 def on_compute_thread(work: Callable[[], T]) -> T:
     result: Future[T] = Future()
+    _start_numba(os.getpid())
     _inbox(os.getpid()).put((work, result))
     return result.result()
 
@@ -32,6 +35,9 @@ def _inbox(process: int) -> SimpleQueue:
 
     def serve(work: Callable[[], T], result: Future[T]) -> None:
         try:
+            # Each thread has its own count. This one takes that of OMP_NUM_THREADS, or of the
+            # latest `torch.set_num_threads` on any thread.
+            torch.init_num_threads()
             numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
             result.set_result(work())
         except BaseException as fault:
@@ -43,3 +49,13 @@ def _inbox(process: int) -> SimpleQueue:
 
     threading.Thread(target=serve_for_ever, name="compute", daemon=True).start()
     return inbox
+
+
+@cache
+def _start_numba(process: int) -> None:
+    """Numba starts by raising its thread's OpenMP count to every core, so it gets a spare one."""
+    spare = threading.Thread(target=numba.get_num_threads)
+    spare.start()
+    spare.join()
+    if numba.threading_layer() == "omp":  # which would kill a forked child; the others can fork
+        forks.claim("torch")
