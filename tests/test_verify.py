@@ -1,9 +1,13 @@
 """`verify`, on backends that are right and on a stand-in device that is not."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from neuron_mixtral.engine import host_sampling
+from neuron_mixtral.verify import model_checks
+from neuron_mixtral.verify.ladder import Ladder
 from tests import commands
 
 # Like the real one, this takes a function and tensors and gives a TorchScript callable.
@@ -56,3 +60,55 @@ def test_the_torch_backend_skips_the_graphs(mixtral):
 
 def test_a_model_option_without_a_model_is_refused():
     assert "--dtype applies only" in commands.run("verify", "--dtype", "float32").error()
+
+
+@pytest.fixture
+def last_rung_only(monkeypatch):
+    rungs = Ladder._rungs
+    monkeypatch.setattr(Ladder, "_rungs", lambda *given: dict([rungs(*given).popitem()]))
+
+
+def other_tokens(done):
+    return replace(done, token_ids=[(token + 1) % 211 for token in done.token_ids])
+
+
+def other_last_token(done):
+    return replace(done, token_ids=done.token_ids[:-1] + other_tokens(done).token_ids[-1:])
+
+
+def less_sure(done):
+    return replace(done, logprobs=[value - 0.8 for value in done.logprobs])
+
+
+def one_nan(done):
+    return replace(done, logprobs=[float("nan"), *done.logprobs[1:]])
+
+
+@pytest.mark.parametrize("flags", [(), ("--quantize", "int8")])
+@pytest.mark.parametrize("fault", [None, other_tokens, other_last_token, less_sure, one_nan])
+def test_one_wrong_answer_fails_a_model_in_bfloat16(
+    mixtral, last_rung_only, monkeypatch, flags, fault
+):
+    answers = model_checks._answers
+
+    def planted(*arguments):
+        first, second, third = answers(*arguments)
+        return [first, fault(second) if fault else second, third]
+
+    monkeypatch.setattr(model_checks, "_answers", planted)
+    report, statuses = verify(mixtral.path, "--backend", "torch", "--dtype", "bfloat16", *flags)
+    assert statuses["checkpoint"] == ("FAILED" if fault else "passed"), report
+    assert ("answer 2 of 3" in report["rungs"][0]["detail"]) == bool(fault)
+
+
+@pytest.mark.parametrize("ignored", [{"temperature": 1.0}, {"top_k": 0}, {"top_p": 1.0}])
+def test_a_wrong_sampler_fails_on_the_torch_backend(monkeypatch, ignored):
+    draw_token = host_sampling.draw_token
+
+    def planted(logits, draw):
+        return draw_token(logits, draw._replace(**ignored) if draw.temperature else draw)
+
+    monkeypatch.setattr(host_sampling, "draw_token", planted)
+    ran = commands.run("verify", "--backend", "torch")
+    assert ran.status == 1
+    assert "one layer: the host's sampler and transformers differ" in ran.out

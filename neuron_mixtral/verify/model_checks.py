@@ -17,13 +17,18 @@ from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import CheckpointError, SettingsError
 from neuron_mixtral.loading import artifact
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.verify.outcome import Mismatch, require_close
+from neuron_mixtral.verify.outcome import require_close
+from neuron_mixtral.verify.sampler_checks import check_samplers
 
 TOP = 5
 VOCAB_SIZE = 509
-# In float32, the largest error of any log-probability. In fewer bits a near-tie in a router now
-# and then picks another expert, on either side, so there it is the median error.
+# Limits on the error of a log-probability: for the median of them all, for each answer's median
+# token, and for each token. Below float32 they differ, since a near-tie in a router now and then
+# picks another expert. In right answers of small models, trained and random, the last two reached
+# 0.15 and 0.8 in bfloat16, and 0.34 and 1.3 in int8.
 TOLERANCES = {"float32": 5e-3, "bfloat16": 0.15, "float16": 0.15, "int8": 0.25}
+ANSWER_TOLERANCES = {**TOLERANCES, "bfloat16": 0.3, "float16": 0.3, "int8": 0.6}
+TOKEN_TOLERANCES = {**TOLERANCES, "bfloat16": 1.5, "float16": 1.5, "int8": 2.0}
 TEXTS = (
     "The three primary colours of light are",
     "In 1969, after a voyage of four days, the first people to walk on the Moon",
@@ -63,8 +68,10 @@ def check_tiny(
     prompts = [generator.choices(range(VOCAB_SIZE), k=length) for length in lengths]
     with NeuronMixtral.from_pretrained(folder, **options) as model:
         answers = _answers(model, prompts, new_tokens)
-        _check_sampler(model, prompts[0])
-    return _compare(reference, answers, options.get("quantize") or options["dtype"])
+        precision = options.get("quantize") or options["dtype"]
+        found = _compare(reference, answers, precision)
+        check_samplers(model, prompts[0][:1], reference if precision == "float32" else None)
+    return found
 
 
 def check_checkpoint(source: str, options: dict[str, Any]) -> str:
@@ -128,36 +135,32 @@ def _answers(model: NeuronMixtral, prompts: list[list[int]], new_tokens: int) ->
     return model.generate(prompts, params=params)
 
 
-def _check_sampler(model: NeuronMixtral, prompt: list[int]) -> None:
-    """Asking for alternatives moves sampling from the graph to the host, with the same draws."""
-    settings: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "max_new_tokens": 1}
-    drawn = [
-        model.generate(
-            [prompt[:1]] * 20,
-            params=[SamplingParams(seed=seed, top_logprobs=top, **settings) for seed in range(20)],
-        )
-        for top in (0, 1)
-    ]
-    differing = sum(a.token_ids != b.token_ids for a, b in zip(*drawn, strict=True))
-    if differing > 2:  # a draw can fall on the border between two tokens
-        raise Mismatch(f"the graph's sampler and the host's differ in {differing} of 20 draws")
+def _compare(reference: torch.nn.Module, answers: list[Completion], precision: str) -> str:
+    errors = [_errors(reference, done) for done in answers]
+    for number, by_token in enumerate(errors, 1):
+        where = f"in {precision}, in answer {number} of {len(answers)}, the log-probability of"
+        worst = by_token.amax(-1)
+        token = f"token {int(worst.argmax()) + 1}"
+        require_close(f"{where} {token}", float(worst.max()), TOKEN_TOLERANCES[precision])
+        median = float(worst.median())
+        require_close(f"{where} the median token", median, ANSWER_TOLERANCES[precision])
+    joined = torch.cat([by_token.flatten() for by_token in errors])
+    median = float(joined.median())
+    require_close(f"in {precision}, the median log-probability", median, TOLERANCES[precision])
+    return f"largest error {joined.max():.1e}, median {median:.1e}, in {precision}"
 
 
 @torch.no_grad()
-def _compare(reference: torch.nn.Module, answers: list[Completion], precision: str) -> str:
-    errors: list[Tensor] = []
-    for done in answers:
-        prompt = done.prompt_token_ids
-        logits = reference(torch.tensor([prompt + done.token_ids[:-1]])).logits
-        expected = logits[0, len(prompt) - 1 :].float().log_softmax(-1)
-        ours = torch.tensor(done.logprobs)
-        errors.append(ours - expected[range(len(ours)), done.token_ids])
-        errors.append(ours - expected.amax(-1))  # so the token was the likeliest, or all but
-        for row, top in zip(expected, done.top_logprobs or (), strict=False):
-            errors.append(torch.tensor(list(top.values())) - row[list(top)])
-    joined = torch.cat(errors).abs()
-    kind, error = (
-        ("largest", joined.max()) if precision == "float32" else ("median", joined.median())
-    )
-    require_close(f"in {precision}, a log-probability", float(error), TOLERANCES[precision])
-    return f"{kind} error {error:.1e} in {precision}"
+def _errors(reference: torch.nn.Module, done: Completion) -> Tensor:
+    """A row for each new token, with the error of every log-probability that came with it."""
+    prompt, ours = done.prompt_token_ids, torch.tensor(done.logprobs)
+    logits = reference(torch.tensor([prompt + done.token_ids[:-1]])).logits
+    expected = logits[0, len(prompt) - 1 :].float().log_softmax(-1)
+    columns = [
+        ours[:, None] - expected.gather(1, torch.tensor(done.token_ids)[:, None]),
+        ours[:, None] - expected.amax(-1, keepdim=True),  # so it was the likeliest, or all but
+    ]
+    if tops := done.top_logprobs:
+        ids, values = [list(top) for top in tops], [list(top.values()) for top in tops]
+        columns.append(torch.tensor(values) - expected.gather(1, torch.tensor(ids)))
+    return torch.cat(columns, dim=1).abs()

@@ -17,5 +17,5 @@ class Outcome(NamedTuple):
 
 def require_close(what: str, error: float, tolerance: float) -> float:
     if not error <= tolerance:  # NaN fails too
-        raise Mismatch(f"{what} differs from the CPU's by {error:.1e}; {tolerance:.0e} is allowed")
+        raise Mismatch(f"{what} differs from the CPU's by {error:.1e}; {tolerance:g} is allowed")
     return float(error)
