@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from enum import Enum
 from typing import Any
 
 from neuron_mixtral.core import validation
@@ -23,6 +24,23 @@ _FIXED = {
     **dict.fromkeys(("is_eagle_target", "is_eagle_draft"), False),
     "has_pre_attention_norm": True,
 }
+
+
+class GQA(Enum):
+    """Values of `group_query_attention`. They chose how heads were split, never the answer."""
+
+    SHARD_OVER_HEADS = "shard-over-heads"
+    SHARD_OVER_BATCH = "shard-over-batch"
+    REPLICATED_HEADS = "replicated-heads"
+    ALL_GATHER_HEADS = "all-gather-heads"
+
+
+class Layout(Enum):
+    """Values of the `*_layout` options: the order of the hidden, sequence and batch axes."""
+
+    HSB = "HSB"
+    BSH = "BSH"
+    SBH = "SBH"
 
 
 def sort_options(

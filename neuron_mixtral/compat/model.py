@@ -17,7 +17,9 @@ from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.compat import rows as row_forms
 from neuron_mixtral.compat.configs import NeuronConfig, sort_options
 from neuron_mixtral.compat.steps import Stepper
+from neuron_mixtral.compat.stopping_criteria import StoppingCriteriaList
 from neuron_mixtral.core import validation
+from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.files import PathLike
 from neuron_mixtral.core.hardware import whole_chip_family
 from neuron_mixtral.core.options import Options
@@ -40,8 +42,7 @@ class MixtralForSampling:
         self._path, self._options = path, options
         self._compiled: PathLike | None = None
         self._stepper: Stepper | None = None
-        is_compiled = artifact.is_artifact(path)
-        config = (artifact.read(path) if is_compiled else open_checkpoint(path)).config
+        config = _read_config(path)
         given, ends = options.given(), list(dict.fromkeys(config.eos_token_ids))
         self.batch_sizes = list(given["batch_size"])
         self.config = SimpleNamespace(
@@ -182,6 +183,7 @@ class MixtralForSampling:
         ends = self.config.eos_token_id if eos_token_override is None else eos_token_override
         ends = torch.as_tensor(ends, dtype=torch.long).flatten()
 
+        stops = StoppingCriteriaList(stopping_criteria_list or ())
         sequences, fresh, cache_ids = input_ids.long(), input_ids, None
         is_done = torch.zeros(batch, 1, dtype=torch.bool)
         while sequences.shape[1] < sequence_length and not is_done.all():
@@ -195,10 +197,7 @@ class MixtralForSampling:
             cache_ids, sequences = [sequences.shape[1]], torch.cat([sequences, fresh], dim=1)
             if streamer is not None:
                 streamer.put(sequences if getattr(streamer, "response_with_prefix", 0) else fresh)
-            verdicts = (
-                stops(sequences, logits.softmax(-1)) for stops in stopping_criteria_list or ()
-            )
-            if any(torch.as_tensor(verdict).all() for verdict in verdicts):
+            if stops and stops(sequences, logits.softmax(-1)):
                 break
         if streamer is not None:
             streamer.end()
@@ -212,6 +211,21 @@ class MixtralForSampling:
 
 class MistralForSampling(MixtralForSampling):
     """The same class, as the checkpoint's config chooses the architecture."""
+
+
+class NeuronAutoModelForCausalLM:
+    @staticmethod
+    def from_pretrained(
+        pretrained_model_name_or_path: PathLike, **options: Any
+    ) -> MixtralForSampling:
+        """`options` are those of `MixtralForSampling.from_pretrained`."""
+        is_mistral = _read_config(pretrained_model_name_or_path).family == "mistral"
+        kind = MistralForSampling if is_mistral else MixtralForSampling
+        return kind.from_pretrained(pretrained_model_name_or_path, **options)
+
+
+def _read_config(path: PathLike) -> ModelConfig:
+    return (artifact.read(path) if artifact.is_artifact(path) else open_checkpoint(path)).config
 
 
 def _rectangle(ids: Any) -> list[list[int]]:
