@@ -1,11 +1,25 @@
-# The SageMaker image. The host's Neuron driver must suit this SDK's runtime: see docs/sagemaker.md.
-ARG NEURON_SDK=2.31.1
-FROM public.ecr.aws/neuron/pytorch-inference-neuronx:2.9.0-neuronx-py312-sdk${NEURON_SDK}-ubuntu24.04
+# The SageMaker image: Python, the Neuron runtime and the server. See docs/sagemaker.md.
+FROM public.ecr.aws/docker/library/ubuntu:24.04
+
+# A row of docker/neuron-sdks. From 2.30 on, the runtime needs a newer driver than SageMaker's.
+ARG NEURON_SDK=2.29.1
+# "true" adds neuronx-cc and torch-xla, which only `serve --allow-compile` needs.
+ARG WITH_COMPILER=false
 
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+ENV LANG=C.UTF-8 \
+    PATH=/opt/venv/bin:$PATH \
+    LD_LIBRARY_PATH=/opt/aws/neuron/lib
+
+# The dependencies come first, so that a change to the server rebuilds only the last layers.
+COPY setup.cfg /opt/build/
+COPY docker /opt/build/docker
+RUN /opt/build/docker/install "$NEURON_SDK" "$WITH_COMPILER"
 
 COPY . /tmp/neuron-mixtral
-RUN pip install --no-cache-dir /tmp/neuron-mixtral && rm -r /tmp/neuron-mixtral
+RUN pip install --no-cache-dir --no-deps /tmp/neuron-mixtral \
+ && rm -r /tmp/neuron-mixtral \
+ && python -c "import neuron_mixtral.serving.server, neuron_mixtral.engine.session"
 COPY docker/entrypoint /usr/local/bin/neuron-mixtral-entrypoint
 
 # The model folder is read-only, so anything that is downloaded or compiled goes to /tmp.

@@ -15,6 +15,7 @@ from moto.sagemaker.models import FakeEndpointConfig
 
 from neuron_mixtral import NeuronMixtral
 from neuron_mixtral.deploy import sagemaker, upload
+from neuron_mixtral.deploy.deployment import scaling_target
 from tests import commands
 
 WHERE = (
@@ -197,14 +198,31 @@ def test_it_waits_for_a_new_config_and_for_an_endpoint_that_is_changing(aws, art
     assert len(commands.run("deploy", "--delete", "--json").records()[0]["deleted"]) == 3
 
 
-def test_a_compiler_newer_than_the_image_gets_a_warning(
-    sdk, mixtral, tmp_path, monkeypatch, caplog
+def test_a_compiler_newer_than_the_image_is_refused(
+    aws, sdk, mixtral, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setenv("STAND_IN_VERSION", "2.27.5334.0")
     artifact = commands.compile_small(mixtral.path, tmp_path / "a", "--instance", "inf2.xlarge")
-    for version, warnings in (("2.32.0", 0), ("2.31.1", 1)):
-        deploy(artifact, "--dry-run", "--image", f"{WHERE[1][:-1]}sdk{version}-1").records()
-        assert caplog.text.count("SDK came with 2.26") == warnings
+    repository = WHERE[1].removesuffix("1")
+    for tag in ("sdk2.31.1-1", "2.9.0-neuronx-py312-sdk2.31.1-ubuntu24.04"):
+        assert "SDK came with 2.26" in deploy(artifact, "--image", repository + tag).error()
+    assert aws.calls == []
+    deploy(artifact, "--dry-run").records()  # its tag names no SDK
+    assert "may not start on the driver" not in caplog.text
+    deploy(artifact, "--dry-run", "--image", repository + "sdk2.32.0-1").records()
+    assert "SDK 2.32 may not start on the driver" in caplog.text
+
+
+def test_an_image_from_another_region_is_refused(aws, artifact, tmp_path, monkeypatch):
+    message = "the image is in us-east-2, but the endpoint in eu-west-1"
+    assert message in deploy(artifact, "--dry-run", "--region", "eu-west-1").error()
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    assert message in deploy(artifact, "--dry-run").error()
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    (tmp_path / "config").write_text("[default]\nregion = eu-west-1\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    assert message in deploy(artifact).error()
+    assert aws.calls == []
 
 
 def test_an_update_that_rolls_back_is_a_failure(aws, artifact, caplog):
@@ -213,6 +231,57 @@ def test_an_update_that_rolls_back_is_a_failure(aws, artifact, caplog):
     assert "went back to its old model" in deploy(artifact, "--update", "--env", "A=b").error()
     assert first["model"] in aws.models()
     assert "This update drops OLD;" in caplog.text
+
+
+def scaling_rules():
+    """All of the autoscaling, less what AWS makes up anew each time."""
+    client, where = boto3.client("application-autoscaling"), {"ServiceNamespace": "sagemaker"}
+    return [
+        {k: v for k, v in rule.items() if not k.endswith(("ARN", "CreationTime", "Alarms"))}
+        for rule in client.describe_scalable_targets(**where)["ScalableTargets"]
+        + client.describe_scaling_policies(**where)["ScalingPolicies"]
+        + client.describe_scheduled_actions(**where)["ScheduledActions"]
+    ]
+
+
+def test_a_failed_change_leaves_the_autoscaling_as_it_was(aws, artifact, caplog):
+    deploy(artifact, "--instances", "2", "--max-instances", "5").records()
+    client, target = boto3.client("application-autoscaling"), scaling_target("neuron-mixtral")
+    night = {"Schedule": "cron(0 22 * * ? *)", "ScalableTargetAction": {"MaxCapacity": 2}}
+    client.put_scheduled_action(**target, ScheduledActionName="night", **night)
+    before = scaling_rules()
+    assert len(before) == 3
+
+    def deregister(send, _):  # as AWS documents, and moto does not
+        client.delete_scaling_policy(**target, PolicyName="neuron-mixtral-concurrency")
+        client.delete_scheduled_action(**target, ScheduledActionName="night")
+        return send()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    aws.answers["DeregisterScalableTarget"] = deregister
+    update = "--update", "--env", "A=b", "--instances", "1", "--max-instances"
+    for answer, most, message in [
+        (lambda *_: {}, 9, "went back to its old model"),
+        (lambda *_: {}, 1, "went back to its old model"),
+        (refusal, 9, "quota is 0"),
+        (interrupt, 9, "interrupted"),
+    ]:
+        aws.answers["UpdateEndpoint"] = answer
+        error = deploy(artifact, *update, most).error()
+        assert message in error and "without its autoscaling" not in error
+        assert scaling_rules() == before
+    assert "drops the scaling rules night" in caplog.text
+    aws.answers["DeleteEndpoint"] = refusal
+    assert "quota is 0" in commands.run("deploy", "--delete").error()
+    assert scaling_rules() == before
+    assert len(aws.sent("DeregisterScalableTarget")) == 5
+
+    aws.answers["RegisterScalableTarget"] = refusal
+    assert "needs an update with --instances 2 --max-instances 5" in (
+        deploy(artifact, *update, 9).error()
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`neuron-mixtral deploy`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -48,14 +49,17 @@ def deploy(
     compiled = artifacts.read(artifact)
     serve.check_environment(environment, compiled)
 
-    from neuron_mixtral.deploy.deployment import Wishes, describe, warn_of_skew
+    from neuron_mixtral.deploy.deployment import Wishes, describe
+    from neuron_mixtral.deploy.image import check_region, check_sdk
     from neuron_mixtral.deploy.sagemaker import SageMaker
 
     wishes = Wishes(
         name, image, role, bucket, instance, instances, max_instances, environment, weights, update
     )
     planned = describe(compiled, wishes, download=False)
-    warn_of_skew(compiled, image)
+    check_sdk(image, compiled)
+    if named := region or os.environ.get("AWS_DEFAULT_REGION"):  # a profile's is checked later
+        check_region(image, named)
     artifacts.verify_files(compiled)
     if dry_run:
         upload = {"to": f"s3://{bucket}/{planned.prefix}", "files": sorted(planned.files)}

@@ -1,6 +1,5 @@
 """What a deployment consists of: its files and its AWS requests. Nothing here calls AWS."""
 
-import logging
 import math
 import re
 from collections.abc import Mapping
@@ -22,8 +21,6 @@ from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.planning import memory
 from neuron_mixtral.serving.environment import MODEL_FOLDER, OWN_PREFIX
 
-log = logging.getLogger(__name__)
-
 VARIANT = "AllTraffic"
 NEURON_AMI = "al2-ami-sagemaker-inference-neuron-2"  # without it, a host may have an old driver
 CHECKPOINT_FOLDER = "checkpoint"
@@ -31,7 +28,6 @@ WEIGHTS_VARIABLE = f"{OWN_PREFIX}WEIGHTS"
 LONGEST_TIMEOUT = 3600
 MAX_VOLUME_GB = 512
 _HOSTED = [name for name in INSTANCES if name not in ("trn2.3xlarge", "trn2u.48xlarge")]
-_SDK_AHEAD_OF_COMPILER = 5  # SDK 2.27 came with neuronx-cc 2.22, and so on up to 2.33
 _BUSY_SHARE = 0.8  # of the slots: scale out before requests have to queue
 
 
@@ -77,6 +73,10 @@ def scaling_target(name: str) -> dict[str, str]:
         "ResourceId": f"endpoint/{name}/variant/{VARIANT}",
         "ScalableDimension": "sagemaker:variant:DesiredInstanceCount",
     }
+
+
+def policy_name(name: str) -> str:
+    return f"{name}-concurrency"
 
 
 def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
@@ -144,18 +144,6 @@ def _check(wishes: Wishes) -> None:
             raise SettingsError("SageMaker strips the Authorization header; use IAM, not a key")
 
 
-def warn_of_skew(artifact: Artifact, image: str) -> None:
-    """A runtime can refuse a newer compiler's NEFF, and would say so only after a long start."""
-    sdk = re.search(r":sdk2\.(\d+)", image)  # as scripts/push-image tags it
-    compiler = re.match(r"2\.(\d+)", artifact.compiler_version or "")
-    if sdk and compiler and int(compiler[1]) > (paired := int(sdk[1]) - _SDK_AHEAD_OF_COMPILER):
-        log.warning(
-            "%s was compiled by neuronx-cc %s, and the image's SDK came with 2.%d. If it does not "
-            "load, compile with that one.",
-            *(artifact.folder, artifact.compiler_version, paired),
-        )
-
-
 def _instance(artifact: Artifact, name: str | None) -> Instance:
     if any(graph.neff is None for graph in artifact.graphs.values()):
         raise SettingsError(f"{artifact.folder} has no NEFFs; compile it without --hlo-only")
@@ -212,7 +200,7 @@ def _scaling(wishes: Wishes, slots: int) -> dict[str, dict[str, Any]]:
         },
         "put_scaling_policy": {
             **target,
-            "PolicyName": f"{wishes.name}-concurrency",
+            "PolicyName": policy_name(wishes.name),
             "PolicyType": "TargetTrackingScaling",
             "TargetTrackingScalingPolicyConfiguration": {
                 "TargetValue": slots * _BUSY_SHARE,

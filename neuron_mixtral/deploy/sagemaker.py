@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from neuron_mixtral.deploy.deployment import WEIGHTS_VARIABLE, Deployment, Wishes, scaling_target
+from neuron_mixtral.deploy.autoscaling import Autoscaling
+from neuron_mixtral.deploy.deployment import (
+    WEIGHTS_VARIABLE,
+    Deployment,
+    Wishes,
+    policy_name,
+    scaling_target,
+)
+from neuron_mixtral.deploy.image import check_region
 from neuron_mixtral.deploy.upload import listed, upload
 from neuron_mixtral.errors import DeployError
 
@@ -36,13 +44,14 @@ class SageMaker:
     def deploy(self, planned: Deployment, fetch: Callable[[], Deployment]) -> Deployment:
         """`fetch` may download weights, so it is called once the cheap checks have passed."""
         wishes, name = planned.wishes, planned.wishes.name
+        check_region(wishes.image, self.region)
         with self._explained(name):
             before = self._check_endpoint(name, wishes.update)
-            scaled = self._scaled_between(name) if before else None
+            scaled = Autoscaling.read(self._scaling, name) if before else None
             if scaled and None in (wishes.instances, wishes.max_instances):
                 raise DeployError(
-                    "endpoint {} autoscales: --instances {} --max-instances {} keeps it so, and "
-                    "two equal numbers end that".format(name, *scaled)
+                    f"endpoint {name} autoscales: {scaled.flags} keeps it so, and two equal "
+                    "numbers end that"
                 )
             if before:
                 self._warn_of_dropped_variables(before["EndpointConfigName"], wishes)
@@ -61,20 +70,19 @@ class SageMaker:
             self._left.append(f"endpoint config {version}")
 
             is_changed = before is not None and before["EndpointConfigName"] != version
-            if scaled and (is_changed or not wishes.autoscales):
-                # SageMaker refuses most updates of a variant that is being scaled.
-                self._scaling.deregister_scalable_target(**scaling_target(name))
-                self._left.append("the endpoint with its autoscaling removed")
-            if before is None:
-                self._start("create_endpoint", requests["create_endpoint"])
-            elif is_changed:
-                self._start("update_endpoint", requests["update_endpoint"])
-            self._left.append(f"endpoint {name}, which is billed while it has instances")
-            self._require_serving(name, version)
-
-            for operation in ("register_scalable_target", "put_scaling_policy"):
-                if operation in requests:
-                    getattr(self._scaling, operation)(**requests[operation])
+            in_the_way = scaled if is_changed or not wishes.autoscales else None
+            if in_the_way and (dropped := in_the_way.names - {policy_name(name)}):
+                log.warning("This update drops the scaling rules %s", ", ".join(sorted(dropped)))
+            with self._without(in_the_way, name):
+                if before is None:
+                    self._start("create_endpoint", requests["create_endpoint"])
+                elif is_changed:
+                    self._start("update_endpoint", requests["update_endpoint"])
+                self._left.append(f"endpoint {name}, which is billed while it has instances")
+                self._require_serving(name, version)
+                for operation in ("register_scalable_target", "put_scaling_policy"):
+                    if operation in requests:
+                        getattr(self._scaling, operation)(**requests[operation])
             self._delete_versions(name, keep=version)
             return deployment
 
@@ -83,9 +91,8 @@ class SageMaker:
         with self._explained():
             gone = []
             if self._settled(name):  # SageMaker refuses to delete one that is changing
-                if self._scaled_between(name):
-                    self._scaling.deregister_scalable_target(**scaling_target(name))
-                self._api.delete_endpoint(EndpointName=name)
+                with self._without(Autoscaling.read(self._scaling, name), name):
+                    self._api.delete_endpoint(EndpointName=name)
                 gone.append(f"endpoint {name}")
             gone += self._delete_versions(name, keep=None)
             if not gone:
@@ -118,11 +125,25 @@ class SageMaker:
         if dropped := sorted(had.keys() - {*wishes.environment, WEIGHTS_VARIABLE}):
             log.warning("This update drops %s; --env sets them again", ", ".join(dropped))
 
-    def _scaled_between(self, name: str) -> tuple[int, int] | None:
-        found = self._scaling.describe_scalable_targets(
-            ServiceNamespace="sagemaker", ResourceIds=[scaling_target(name)["ResourceId"]]
-        )
-        return next(((t["MinCapacity"], t["MaxCapacity"]) for t in found["ScalableTargets"]), None)
+    @contextmanager
+    def _without(self, scaled: Autoscaling | None, name: str) -> Iterator[None]:
+        """End the autoscaling, and put it back if the block fails: the endpoint is still live."""
+        if scaled is None:
+            yield
+            return
+        self._scaling.deregister_scalable_target(**scaling_target(name))
+        try:
+            yield
+        except BaseException:
+            try:
+                scaled.restore(self._scaling)
+                log.warning("The autoscaling of endpoint %s is back as it was", name)
+            except Exception as fault:  # as while it is still updating
+                self._left.append(
+                    f"the endpoint without its autoscaling, which could not be put back ({fault}) "
+                    f"and needs an update with {scaled.flags}"
+                )
+            raise
 
     def _settled(self, name: str) -> dict[str, Any] | None:
         """The endpoint once it has stopped changing, or None if there is none."""
