@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Barrier, Event
@@ -14,6 +15,7 @@ import pytest
 
 from neuron_mixtral import NeuronMixtralError
 from neuron_mixtral.core import files
+from neuron_mixtral.loading import artifact
 
 THREADS_AND_FORKS = """
 import json, os, signal, sys, threading
@@ -162,3 +164,13 @@ def test_an_interrupted_replacement_keeps_the_old_folder(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         publish(folder, "new")
     assert ((folder / "a").read_text(), list(tmp_path.iterdir())) == ("old", [folder])
+
+
+def test_artifact_writes_that_race_all_succeed(tmp_path):
+    stored = artifact.read(Path(__file__).parent / "data/format-1/artifact")
+    described = replace(stored, folder=tmp_path / "out", has_weights=False)
+    together = Barrier(4, timeout=60)
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(15):
+            list(pool.map(lambda _: artifact.write(described, lambda _: together.wait()), "1234"))
+            artifact.verify_files(artifact.read(described.folder))
