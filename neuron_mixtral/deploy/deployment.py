@@ -7,13 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
-from neuron_mixtral.checkpoint.json_file import read_object
-from neuron_mixtral.checkpoint.location import SMALL_FILES
-from neuron_mixtral.checkpoint.opening import Checkpoint
 from neuron_mixtral.core import files
 from neuron_mixtral.core.hardware import INSTANCES, Instance, find_instance
 from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.deploy.checkpoint_files import checkpoint_files
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.loading.artifact import MANIFEST, Artifact
 from neuron_mixtral.loading.source import artifact_checkpoint
@@ -89,7 +86,7 @@ def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
     if wishes.weights is not None or not artifact.has_weights:
         checkpoint = artifact_checkpoint(artifact, wishes.weights, None)
         location = checkpoint.location
-        weights = _checkpoint_files(checkpoint) if download or not location.on_hub else {}
+        weights = checkpoint_files(checkpoint) if download or not location.on_hub else {}
         contents |= {f"{CHECKPOINT_FOLDER}/{name}": path for name, path in weights.items()}
         stamps = [(n, p.stat().st_size, p.stat().st_mtime_ns) for n, p in sorted(weights.items())]
         identity += [location.name, location.revision if location.on_hub else stamps]
@@ -153,21 +150,6 @@ def _instance(artifact: Artifact, name: str | None) -> Instance:
         raise SettingsError(f"pass --instance with a type that SageMaker has: {', '.join(_HOSTED)}")
     memory.fit_to(instance, artifact.config, artifact.settings, artifact.settings.tp_degree)
     return instance
-
-
-def _checkpoint_files(checkpoint: Checkpoint) -> dict[str, Path]:
-    """The files that loading reads, and so no code and no second copy of the weights."""
-    weights, location = checkpoint.tensors().files, checkpoint.location
-    if isinstance(checkpoint, GgufCheckpoint):
-        return {path.name if len(weights) > 1 else "model.gguf": path for path in weights}
-    small = [path for pattern in SMALL_FILES for path in location.folder.glob(pattern)]
-    names = {path.name for path in weights}
-    unused = [
-        index
-        for index in location.folder.glob("*.index.json")
-        if not names.issuperset(read_object(index).get("weight_map", {}).values())
-    ]
-    return {path.name: path for path in [*small, *weights] if path not in unused}
 
 
 def _variant(instance: Instance, count: int, size: int) -> dict[str, Any]:
