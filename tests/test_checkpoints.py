@@ -1,6 +1,7 @@
 """Folders and hub ids, whole and damaged."""
 
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -8,8 +9,11 @@ import pytest
 
 from neuron_mixtral import NeuronMixtralError
 from neuron_mixtral.checkpoint.families import read_config
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.core.options import Options
+from neuron_mixtral.deploy.checkpoint_files import checkpoint_files
 from tests import commands, models
+from tests.gguf_files import write_gguf
 
 
 def assert_loads_right(saved, **options):
@@ -27,6 +31,35 @@ def test_shards_follow_the_index(sharded):
     assert len(list(sharded.path.glob("model-*.safetensors"))) > 2
     (sharded.path / "consolidated.safetensors").write_bytes(b"not this one")
     assert_loads_right(sharded)
+
+
+def test_a_single_file_wins_over_the_shards_of_an_earlier_save(sharded, tmp_path_factory):
+    newer = models.random_model(tmp_path_factory.mktemp("newer"), seed=1)
+    shutil.copy(newer.path / "model.safetensors", sharded.path)
+    assert_loads_right(models.trained_model(sharded.path))
+    uploaded = checkpoint_files(open_checkpoint(sharded.path))
+    assert [name for name in uploaded if "safetensors" in name] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("has_base", [True, False])
+def test_an_adapter_is_refused(mixtral, tmp_path, has_base):
+    if has_base:
+        shutil.copytree(mixtral.path, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "holds an adapter" in commands.run("generate", tmp_path, "Hi").error()
+
+
+def test_a_gguf_adapter_is_refused(mixtral, tmp_path):
+    path = write_gguf(mixtral.path, tmp_path / "m.gguf", edit=lambda w: w.add_type("adapter"))
+    assert "is an adapter" in commands.run("generate", path, "Hi").error()
+
+
+def test_a_gguf_is_used_unless_its_folder_has_other_weights(mixtral, tmp_path):
+    other = models.random_model(tmp_path / "other", seed=1)
+    folder = models.config_only(tmp_path / "stub", {"model_type": "mixtral"})
+    shutil.copy(write_gguf(mixtral.path, folder / "m.gguf"), other.path)
+    assert_loads_right(models.Saved(folder, mixtral.reference))
+    assert_loads_right(other)
 
 
 def test_a_missing_shard_is_named(sharded):

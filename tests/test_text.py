@@ -115,7 +115,7 @@ def test_a_system_turn_works_where_the_template_has_none(model):
     assert "".join(piece.text for piece in model.stream(messages, max_new_tokens=5)) == done.text
     assert model.chat([messages, messages], max_new_tokens=5) == [done, done]
     with pytest.raises(NeuronMixtralError, match="roles must alternate"):
-        model.chat([messages[1], messages[1]])
+        model.chat([messages[1], {"role": "narrator", "content": "Hi"}])
 
 
 def test_the_eos_of_either_the_config_or_the_tokenizer_ends_a_text(talker, tmp_path):

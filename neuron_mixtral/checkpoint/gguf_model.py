@@ -5,11 +5,11 @@ from typing import Any
 
 from neuron_mixtral.checkpoint import families, names
 from neuron_mixtral.checkpoint.gguf_files import GgufReader
+from neuron_mixtral.checkpoint.gguf_vocabulary import GgufVocabulary
 from neuron_mixtral.checkpoint.location import Location
 from neuron_mixtral.checkpoint.tensors import Tensors
 from neuron_mixtral.checkpoint.tokenizer_files import reading
 from neuron_mixtral.errors import CheckpointError
-from neuron_mixtral.text import vocabularies
 from neuron_mixtral.text.tokenizer import Tokenizer
 
 _TABLES = {
@@ -47,6 +47,9 @@ class GgufCheckpoint:
                 f"the GGUF architecture {self._architecture!r} is not supported; "
                 f"the supported ones are {', '.join(_TABLES)}"
             )
+        if self._reader.metadata.get("general.type") == "adapter":
+            raise CheckpointError(f"{path} is an adapter, not a model; adapters are not supported")
+        self._vocabulary = GgufVocabulary(self._reader.metadata)
         self.config = families.read_config(self._raw_config())
         rotated = self._own("rope.dimension_count")
         if rotated not in (None, self.config.head_dim):
@@ -56,31 +59,11 @@ class GgufCheckpoint:
         return Tensors(self.config, self._reader, _TABLES[str(self._architecture)])
 
     def tokenizer(self) -> Tokenizer | None:
-        field, model = self._vocabulary, self._vocabulary("model")
-        if model in (None, "none", "no_vocab"):
-            return None
         with reading(self._reader.files[0]):
-            pieces, kinds = field("tokens"), field("token_type")
-            if model == "llama":
-                marks_start = field("add_space_prefix", True)
-                backend = vocabularies.sentencepiece(pieces, kinds, field("scores"), marks_start)
-            elif model == "gpt2":
-                split = field("pre", "qwen2" if "qwen" in str(self._architecture) else "default")
-                backend = vocabularies.byte_level(pieces, kinds, field("merges"), split)
-            else:
-                raise CheckpointError(f"its kind, {model!r}, is not supported")
-            if field("add_bos_token", model == "llama" or field("pre") in ("llama-bpe", "tekken")):
-                vocabularies.begin_texts_with(backend, field("bos_token_id", 1))
-            roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"}
-            ids = {role: field(f"{name}_token_id") for role, name in roles.items()}
-            special = {role: pieces[id_] for role, id_ in ids.items() if id_ is not None}
-        return Tokenizer(backend, special, self._reader.metadata.get("tokenizer.chat_template"))
+            return self._vocabulary.tokenizer()
 
     def _own(self, key: str) -> Any:
         return self._reader.metadata.get(f"{self._architecture}.{key}")
-
-    def _vocabulary(self, key: str, default: Any = None) -> Any:
-        return self._reader.metadata.get(f"tokenizer.ggml.{key}", default)
 
     def _raw_config(self) -> dict[str, Any]:
         raw = {ours: self._own(theirs) or None for ours, theirs in _KEYS.items()}
@@ -90,7 +73,6 @@ class GgufCheckpoint:
         family = self._architecture
         if family == "llama":
             family = "mixtral" if raw["num_local_experts"] else "mistral"
-        ends = (self._vocabulary(f"{name}_token_id") for name in ("eos", "eot", "eom"))
         factor = self._own("rope.scaling.factor") or self._own("rope.scale_linear")
         kind = self._own("rope.scaling.type") or "linear"
         shapes = self._reader.shapes
@@ -98,7 +80,8 @@ class GgufCheckpoint:
             "model_type": family,
             "vocab_size": shapes.get("token_embd.weight", [None])[0],
             "tie_word_embeddings": "output.weight" not in shapes,
-            "eos_token_id": [id_ for id_ in ends if id_ is not None],
+            "eos_token_id": self._vocabulary.end_ids(),
+            "is_causal": self._own("attention.causal"),
             "rope_theta": self._own("rope.freq_base") or 1e4,
             "rope_scaling": {"type": kind, "factor": factor} if factor and kind != "none" else None,
         }

@@ -12,21 +12,17 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.text import pretrained
 
 # Configuration, tokenizer and weight indexes. Never code.
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    "adapter_config.json",
     "params.json",
     "*.index.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
+    *pretrained.FILES,
+    "tokenizer.model.*",
     "*.tiktoken",
 )
 

@@ -1,19 +1,29 @@
 """Opens a checkpoint in whatever form it has."""
 
+import logging
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
-from neuron_mixtral.checkpoint import families, names, tokenizer_files
+from neuron_mixtral.checkpoint import families, generation, names, tokenizer_files
 from neuron_mixtral.checkpoint.gguf_files import part_names
 from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
-from neuron_mixtral.checkpoint.json_file import read_object
 from neuron_mixtral.checkpoint.location import Location
 from neuron_mixtral.checkpoint.tensors import Tensors
 from neuron_mixtral.checkpoint.torch_files import BinReader, SafetensorsReader, weight_files
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.text.files import read_object, read_optional_object
 from neuron_mixtral.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# The weight files of a folder, in order of preference. Each may be an index and shards instead.
+_HUB_FORMS = "model.safetensors", "pytorch_model.bin"
+_NATIVE_FORMS = "consolidated.safetensors", "consolidated.00.pth"
+_FORMS = *_HUB_FORMS, *_NATIVE_FORMS
+_GGUF_HINT = "; to use a GGUF file from the hub, download it first"
 
 
 class Checkpoint(Protocol):
@@ -36,17 +46,29 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
                 f"pass the checkpoint's folder, {folder.parent}, not a file in it"
             )
         return GgufCheckpoint(location, folder)
-    if (folder / "config.json").exists() or (folder / "params.json").exists():
-        return FolderCheckpoint(location)
+    if (folder / "adapter_config.json").exists():
+        raise CheckpointError(
+            f"{location.name} holds an adapter (adapter_config.json), and adapters are not "
+            "supported. Merge it into its base with PEFT's merge_and_unload, or move it away to "
+            "run the base alone."
+        )
     models = sorted({part for path in folder.glob("*.gguf") for part in part_names(path)[:1]})
+    has_config = (folder / "config.json").exists() or (folder / "params.json").exists()
+    # Repositories of GGUF files often have a config.json as well, for the hub's listing.
+    if has_config and (not models or _has_weights(folder)):
+        return FolderCheckpoint(location)
     if len(models) == 1:
         return GgufCheckpoint(location, models[0])
     if models:
         raise CheckpointError(f"{folder} holds several models; name one, such as {models[0].name}")
-    hint = "; to use a GGUF file from the hub, download it first" if location.on_hub else ""
+    hint = _GGUF_HINT if location.on_hub else ""
     raise CheckpointError(
         f"{location.name} is not a checkpoint: it has no config.json or params.json{hint}"
     )
+
+
+def _has_weights(folder: Path) -> bool:
+    return any((folder / f"{name}{end}").exists() for name in _FORMS for end in ("", ".index.json"))
 
 
 class FolderCheckpoint:
@@ -55,34 +77,48 @@ class FolderCheckpoint:
     def __init__(self, location: Location) -> None:
         self.location, folder = location, location.folder
         self._is_native = not (folder / "config.json").exists()
-        if self._is_native:
-            config = families.read_native_config(read_object(folder / "params.json"))
-        else:
-            config = families.read_config(read_object(folder / "config.json"))
-        generation = folder / "generation_config.json"
-        more_eos = families.eos_ids(read_object(generation)) if generation.exists() else ()
+        raw = read_object(folder / ("params.json" if self._is_native else "config.json"))
+        if location.on_hub and raw.keys() == {"model_type"}:
+            raise CheckpointError(
+                f"the config.json of {location.name} has only a model_type{_GGUF_HINT}"
+            )
+        config = families.read_native_config(raw) if self._is_native else families.read_config(raw)
+        path = folder / "generation_config.json"
+        settings = read_optional_object(path)
+        if path.exists():
+            generation.check(settings, path.name)
+        elif not self._is_native:  # older checkpoints keep these among the model's own
+            generation.check(raw, "config.json")
+        more_eos = families.eos_ids(settings)
         self.config = replace(config, eos_token_ids=(*config.eos_token_ids, *more_eos))
+
+    @property
+    def has_native_tokenizer(self) -> bool:
+        """Whether its tokenizer is one that is read without transformers."""
+        folder = self.location.folder
+        is_mistrals = self._is_native and not (folder / "tokenizer.json").exists()
+        return is_mistrals or (folder / "qwen.tiktoken").exists()
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.location.folder
-        if (folder / "qwen.tiktoken").exists():
-            return tokenizer_files.qwen_tokenizer(folder / "qwen.tiktoken")
-        if self._is_native and not (folder / "tokenizer.json").exists():
-            return tokenizer_files.mistral_tokenizer(folder)
-        return Tokenizer.load(folder)
+        if not self.has_native_tokenizer:
+            found = Tokenizer.load(folder)
+        elif (folder / "qwen.tiktoken").exists():
+            found = tokenizer_files.qwen_tokenizer(folder / "qwen.tiktoken")
+        else:
+            found = tokenizer_files.mistral_tokenizer(folder)
+        if found is None and (folder / "tekken.json").exists():
+            log.warning("tekken.json is not read, so text needs a tokenizer.json in %s", folder)
+        return found
 
     def tensors(self) -> Tensors:
         hub = names.QWEN if self.config.family == "qwen" else names.HUB
-        forms = {
-            "model.safetensors": hub,
-            "pytorch_model.bin": hub,
-            "consolidated.safetensors": names.NATIVE,
-            "consolidated.00.pth": names.NATIVE,
-        }
-        for name, table in forms.items():
+        for name in _FORMS:
             if files := weight_files(self.location, name):
                 reader = SafetensorsReader if name.endswith(".safetensors") else BinReader
-                return Tensors(self.config, reader(files), table)
+                return Tensors(
+                    self.config, reader(files), hub if name in _HUB_FORMS else names.NATIVE
+                )
         raise CheckpointError(
-            f"{self.location.name} has no weights: none of {', '.join(forms)}, nor an index"
+            f"{self.location.name} has no weights: none of {', '.join(_FORMS)}, nor an index"
         )

@@ -9,7 +9,8 @@ from typing import Any
 from sentencepiece import sentencepiece_model_pb2
 
 from neuron_mixtral.errors import CheckpointError
-from neuron_mixtral.text import vocabularies
+from neuron_mixtral.text import pretrained, vocabularies
+from neuron_mixtral.text.files import read_text
 from neuron_mixtral.text.tokenizer import Tokenizer
 from neuron_mixtral.text.vocabularies import Kind
 
@@ -25,16 +26,21 @@ _CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
     "{% endfor %}{{ '<|im_start|>assistant\n' }}"
 )
-# A system turn joins the first user turn, or where [INST] is a control token, the last.
+# Mistral's format up to v3. It has no system role, so `ChatTemplate` folds that into a user turn.
+# In v1, [INST] is plain text with spaces around it. Later it is a control token.
 _MISTRAL = (
-    "{% set system = messages[0].content + '\n\n' if messages[0].role == 'system' else '' %}"
-    "{{ bos_token }}{% for m in (messages[1:] if system else messages) %}"
+    "{{ bos_token }}{% for m in messages %}"
     "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('roles must alternate between user and assistant') }}{% endif %}"
-    "{% if m.role == 'user' %}"
-    "{{ '[INST]' + GAP + (system if loop.WHICH else '') + m.content + GAP + '[/INST]' }}"
-    "{% else %}{{ GAP + m.content + eos_token }}{% endif %}{% endfor %}"
+    "{% if m.role == 'user' %}{{ USER }}{% else %}{{ ASSISTANT + eos_token }}{% endif %}"
+    "{% endfor %}"
 )
+_MISTRAL_V1 = _MISTRAL.replace("USER", "' [INST] ' + m.content + ' [/INST]'").replace(
+    "ASSISTANT", "(m.content and ' ' + m.content)"
+)
+_MISTRAL_V3 = _MISTRAL.replace(
+    "USER", "'[INST]' + (m.content and ' ' + m.content) + '[/INST]'"
+).replace("ASSISTANT", "(' ' + m.content).rstrip(' ')")
 _MISTRAL_SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
@@ -48,13 +54,15 @@ def reading(path: Path) -> Iterator[None]:
 
 def qwen_tokenizer(path: Path) -> Tokenizer:
     """From qwen.tiktoken, which has a token in base64 and its rank on each line."""
+    text = read_text(path)
     with reading(path):
-        lines = [line.split() for line in path.read_bytes().splitlines() if line.strip()]
+        lines = [line.split() for line in text.splitlines() if line.strip()]
         tokens = {int(rank): base64.b64decode(token, validate=True) for token, rank in lines}
         pieces = vocabularies.printable([tokens[rank] for rank in range(len(tokens))])
         kinds = [Kind.NORMAL] * len(pieces) + [Kind.CONTROL] * len(QWEN_SPECIAL)
         backend = vocabularies.byte_level([*pieces, *QWEN_SPECIAL], kinds, None, "qwen2")
-    return Tokenizer(backend, {"eos_token": "<|im_end|>"}, _CHATML)
+    template = pretrained.read_templates(path.parent) or _CHATML
+    return Tokenizer(backend, {"eos_token": "<|im_end|>"}, template)
 
 
 def mistral_tokenizer(folder: Path) -> Tokenizer | None:
@@ -68,9 +76,8 @@ def mistral_tokenizer(folder: Path) -> Tokenizer | None:
         rows = [(each.piece, each.type, each.score) for each in model.pieces]
         pieces, kinds, scores = zip(*rows, strict=True)
         backend = vocabularies.sentencepiece(pieces, kinds, scores)
-        vocabularies.begin_texts_with(backend, pieces.index("<s>"))
-    gap, which = ("''", "last") if "[INST]" in pieces else ("' '", "first")
+        vocabularies.frame_texts(backend, pieces.index("<s>"))
+    usual = _MISTRAL_V3 if "[INST]" in pieces else _MISTRAL_V1
     # Later versions have a system token, and a format of their own.
-    template = None if "[SYSTEM_PROMPT]" in pieces else _MISTRAL
-    template = template and template.replace("GAP", gap).replace("WHICH", which)
+    template = pretrained.read_templates(folder) or (None if "[SYSTEM_PROMPT]" in pieces else usual)
     return Tokenizer(backend, _MISTRAL_SPECIAL, template)

@@ -7,20 +7,23 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from neuron_mixtral.checkpoint.json_file import read_object
 from neuron_mixtral.checkpoint.location import Location
 from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.text.files import read_object
 
 
 def weight_files(location: Location, single: str) -> list[Path]:
     """The files of the checkpoint whose unsharded name is `single`; empty if there is none.
 
-    The index decides, never a glob: some repositories hold the same weights in two forms.
+    As in transformers, the single file wins over an index, which an earlier save may have left.
+    Shards come from the index, never a glob: some repositories hold the weights in two forms.
     """
+    location.fetch([single])
+    if (location.folder / single).exists():
+        return [location.folder / single]
     index = location.folder / f"{single}.index.json"
     if not index.exists():
-        location.fetch([single])
-        return [location.folder / single] if (location.folder / single).exists() else []
+        return []
     weight_map = read_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{index} has no weight_map")

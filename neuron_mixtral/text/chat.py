@@ -1,55 +1,65 @@
 """Messages to a prompt, through the checkpoint's chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 
 from neuron_mixtral.core import validation
 from neuron_mixtral.errors import RequestError
+from neuron_mixtral.text import turns
+from neuron_mixtral.text.turns import Message
 
-Message = dict[str, Any]
-
-
-def render(template: str | None, messages: Any, special: Mapping[str, str]) -> str:
-    checked = _checked(messages)
-    if template is None:
-        raise RequestError("this checkpoint has no chat template; send a plain prompt instead")
-    try:
-        return _render(template, checked, special)
-    except RequestError:
-        if [message["role"] for message in checked[:2]] != ["system", "user"]:
-            raise
-    # Mixtral's first template has no system role. Mistral's own encoder puts that text before
-    # the first user turn, with a blank line between.
-    system, user, *rest = checked
-    merged = {**user, "content": f"{system['content']}\n\n{user['content']}"}
-    return _render(template, [merged, *rest], special)
+# Stands for a message's text, to see whether a template prints it. No filter changes digits.
+_TAG, _TAGS = "730195{}591037", re.compile(r"730195(\d+?)591037")
 
 
-def _render(template: str, messages: list[Message], special: Mapping[str, str]) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special: Mapping[str, str]  # bos_token and so on
+    system_goes_last: bool  # which user turn takes the system text, if the template will not
 
-    try:
-        rendered, _ = render_jinja_template(
-            conversations=[messages], chat_template=template, add_generation_prompt=True, **special
-        )
-    except Exception as fault:  # a template is a program, and can fail in any way
-        raise RequestError(f"the chat template refused these messages: {fault}") from fault
-    return validation.text(RequestError, "the rendered chat", rendered[0])
+    def render(self, messages: list[Message]) -> str:
+        """The messages as they are if the template takes them all, or else rearranged."""
+        if "tool_calls" not in self.source and any("tool_calls" in m for m in messages):
+            raise RequestError("the chat template has no place for a message's tool_calls")
+        with suppress(RequestError):
+            return self._render_all(messages)
+        alternating = turns.alternating(messages)
+        with suppress(RequestError):
+            if alternating != messages:
+                return self._render_all(alternating)
+        return self._render_all(turns.without_system(alternating, self.system_goes_last))
 
+    def frame(self) -> str:
+        """What the template writes around ordinary turns."""
+        roles = "system", "user", "assistant", "user"
+        return self.render([{"role": role, "content": "a"} for role in roles])
 
-def _checked(messages: Any) -> list[Message]:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise RequestError("messages must be a non-empty list of {role, content} objects")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping):
-            raise RequestError(f"message {index} must be an object with a role and content")
-        for key in ("role", "content"):
-            validation.text(RequestError, f"the {key} of message {index}", message.get(key))
-        # Many templates silently drop a turn whose role they do not know.
-        if not re.fullmatch("[a-z_]+", message["role"]):
-            raise RequestError(
-                f"the role of message {index} is {validation.brief(message['role'])}; roles are "
-                "lower-case words such as system, user and assistant"
+    def _render_all(self, messages: list[Message]) -> str:
+        """Many templates skip a turn whose role they do not expect there, and say nothing."""
+        tagged = [
+            {**message, "content": message["content"] and _TAG.format(index)}
+            for index, message in enumerate(messages)
+        ]
+        printed = set(_TAGS.findall(self._render(tagged)))
+        for index, message in enumerate(messages):
+            if message["content"] and str(index) not in printed:
+                role = validation.brief(message["role"])
+                raise RequestError(f"the chat template leaves out a message whose role is {role}")
+        return self._render(messages)
+
+    def _render(self, messages: list[Message]) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            rendered, _ = render_jinja_template(
+                conversations=[messages],
+                chat_template=self.source,
+                add_generation_prompt=True,
+                **self.special,
             )
-    return [dict(message) for message in messages]
+        except Exception as fault:  # a template is a program, and can fail in any way
+            raise RequestError(f"the chat template refused these messages: {fault}") from fault
+        return validation.text(RequestError, "the rendered chat", rendered[0])

@@ -3,16 +3,23 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from neuron_mixtral.errors import CheckpointError, RequestError
-from neuron_mixtral.text import chat
+from neuron_mixtral.text import pretrained, turns
+from neuron_mixtral.text.chat import ChatTemplate
+from neuron_mixtral.text.controls import Controls
+from neuron_mixtral.text.files import read_object, read_optional_object, read_text
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+# Ends the name of a piece that is spelled like an earlier one, since names must differ.
+DUPLICATE, _DUPLICATE = "<duplicate {}>", re.compile(r"<duplicate \d+>$")
+_SAVED_BY_US = "saved_by_neuron_mixtral"
 # A longer text is refused unread if it cannot fit, since megabytes take seconds to encode.
 _ALWAYS_ENCODED = 2**17
 
@@ -31,11 +38,17 @@ class Tokenizer:
     """Safe to use from several threads: nothing changes the backend after construction."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, special: Mapping[str, str], template: str | None
+        self,
+        backend: tokenizers.Tokenizer,
+        special: Mapping[str, str],
+        template: pretrained.Templates,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
-        self._backend, self._special, self._template = backend, dict(special), template
+        self._backend, self._special = backend, dict(special)
+        named = template if isinstance(template, dict) else {"default": template or ""}
+        # A byte-order mark outlives its file when a template is copied into JSON or GGUF.
+        self._templates = {name: text.lstrip("\ufeff") for name, text in named.items() if text}
         self.bos_id = backend.token_to_id(special["bos_token"]) if "bos_token" in special else None
         self.eos_id = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
         self._added = backend.get_added_tokens_decoder()
@@ -49,65 +62,97 @@ class Tokenizer:
     @staticmethod
     def load(folder: Path) -> "Tokenizer | None":
         """The tokenizer that transformers would use, or None if the folder has none."""
-        if not any(
-            (folder / n).exists() for n in ("tokenizer.json", "tokenizer.model", "vocab.json")
-        ):
+        if not any((folder / name).exists() for name in pretrained.VOCABULARIES):
             return None
-        from transformers import AutoTokenizer
-
-        try:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            special = {role: str(t) for role in _SPECIAL_ROLES if (t := getattr(loaded, role))}
-            template = loaded.get_chat_template() if loaded.chat_template else None
-            return Tokenizer(loaded.backend_tokenizer, special, template)
-        except Exception as fault:  # transformers raises many kinds for a damaged file
-            raise CheckpointError(f"cannot load the tokenizer in {folder}: {fault}") from fault
+        # With more files than `save` writes, someone has added to it, and those must count.
+        is_pair = len(pretrained.files_in(folder)) == 2
+        if is_pair and read_optional_object(folder / pretrained.SETTINGS).get(_SAVED_BY_US):
+            return Tokenizer.restore(folder)
+        return Tokenizer(*pretrained.read(folder), pretrained.read_templates(folder))
 
     def save(self, folder: Path) -> None:
-        """Write a form that `restore` reads the same under any version of transformers."""
+        """Write a form that reads the same under any version of transformers."""
         self._backend.save(str(folder / "tokenizer.json"))
+        named = [{"name": name, "template": text} for name, text in self._templates.items()]
         config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "chat_template": self._template,
-            **self._special,
+            _SAVED_BY_US: True,
+            "tokenizer_class": pretrained.AS_STORED,
+            "chat_template": self._templates.get("default") or named or None,
+            "split_special_tokens": self._backend.encode_special_tokens,
+            **dict(sorted(self._special.items())),
         }
-        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
+        (folder / pretrained.SETTINGS).write_text(json.dumps(config, indent=1))
 
     @staticmethod
     def restore(folder: Path) -> "Tokenizer | None":
         if not (folder / "tokenizer.json").exists():
             return None
-        config = json.loads((folder / "tokenizer_config.json").read_text())
-        special = {role: config[role] for role in _SPECIAL_ROLES if role in config}
-        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        return Tokenizer(backend, special, config["chat_template"])
+        config = read_object(folder / pretrained.SETTINGS)
+        special = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str)}
+        stored = read_text(folder / "tokenizer.json")
+        try:
+            backend = tokenizers.Tokenizer.from_str(stored)
+        except Exception as fault:  # tokenizers raises no narrower kind
+            raise CheckpointError(f"cannot load the tokenizer in {folder}: {fault}") from fault
+        backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+        return Tokenizer(backend, special, pretrained.read_templates(folder))
 
     def encode(self, text: str, max_length: int, keep_last: int | None = None) -> list[int]:
         """A text that spells out its own BOS does not get a second one."""
         if keep_last:
             text = text[-self._most_characters(min(keep_last, max_length)) :]
         bos = self._special.get("bos_token")
-        ids = self._encode(text, max_length, not (bos and text.startswith(bos)))
+        self._require_room(len(text), max_length)
+        ids = _encode(self._backend, text, not (bos and text.startswith(bos)))
         if keep_last is None or len(ids) <= keep_last:
             return ids
         kept = ids[:1] if ids[0] == self.bos_id else []
         return kept + ids[len(ids) - keep_last + len(kept) :]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], max_length: int) -> list[int]:
-        return self._encode(chat.render(self._template, messages, self._special), max_length, False)
+        """Only the template writes control tokens: what the messages spell stays text."""
+        checked, template = turns.checked(messages), self._template
+        self._require_room(sum(len(message["content"]) for message in checked), max_length)
+        try:
+            text = template.render(self._controls.escape(checked))
+        except RecursionError:
+            raise RequestError("a message is nested too deeply") from None
+        self._require_room(len(text), max_length)
+        return _encode(self._controls.backend_for(text), text, False)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if "default" not in self._templates:
+            found = "no chat template"
+            if self._templates:
+                found = f"chat templates named {', '.join(self._templates)}, but no default"
+            raise RequestError(f"this checkpoint has {found}; send a plain prompt instead")
+        # Mistral moved the system text to the last turn when it made [INST] a control token.
+        goes_last = self.special_id("[INST]") is not None
+        return ChatTemplate(self._templates["default"], self._special, goes_last)
+
+    @cached_property
+    def _controls(self) -> Controls:
+        """Some fine-tunes do not flag their turn markers as special, so the template tells too."""
+        frame = ""
+        with suppress(RequestError):  # it may take only other roles
+            frame = self._template.frame()
+        markers = [
+            token.content
+            for token in self._added.values()
+            if token.special or (token.content in frame and not _is_prose(token.content))
+        ]
+        return Controls(self._backend, markers)
 
     def _most_characters(self, tokens: int) -> int:
         return max(2 * self._longest_piece * tokens, _ALWAYS_ENCODED)  # twice, for normalisation
 
-    def _encode(self, text: str, max_length: int, add_special_tokens: bool) -> list[int]:
-        if len(text) > self._most_characters(max_length):
+    def _require_room(self, characters: int, max_length: int) -> None:
+        if characters > self._most_characters(max_length):
             raise RequestError(
-                f"the prompt has {len(text)} characters, far more than max_length {max_length} "
+                f"the prompt has {characters} characters, far more than max_length {max_length} "
                 "tokens can hold"
             )
-        # The batch form releases the GIL, so a long prompt does not stall the engine's thread.
-        [encoded] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return encoded.ids
 
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
@@ -123,15 +168,16 @@ class Tokenizer:
         return self._bytes[token]
 
     def _spell(self, token: int) -> bytes:
-        piece = self._backend.id_to_token(token)
-        if piece is None or token in self._added:
-            return (piece or "").encode()
+        piece = _DUPLICATE.sub("", self._backend.id_to_token(token) or "")
+        if not piece or self.is_special(token):
+            return piece.encode()
         if self._byte_level:
-            return (
-                bytes(_BYTES[char] for char in piece)
-                if set(piece) <= _BYTES.keys()
-                else piece.encode()
-            )
+            if not set(piece) <= _BYTES.keys():
+                return piece.encode()
+            data = bytes(_BYTES[char] for char in piece)
+            # An added token may be spelled either way: "ĠWord" means bytes, and "café" does not.
+            is_whole = data.decode(errors="ignore").encode() == data
+            return data if is_whole or token not in self._added else piece.encode()
         if match := _BYTE_PIECE.fullmatch(piece):
             return bytes([int(match[1], 16)])
         return self._decode_pieces("a", piece)[1:].encode()
@@ -139,3 +185,14 @@ class Tokenizer:
     def _decode_pieces(self, *pieces: str) -> str:
         decoder = self._backend.decoder
         return decoder.decode(list(pieces)) if decoder else " ".join(pieces)
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # The batch form releases the GIL, so a long prompt does not stall the engine's thread.
+    [encoded] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    return encoded.ids
+
+
+def _is_prose(token: str) -> bool:
+    """Words and runs of white space are added to vocabularies too."""
+    return re.fullmatch(r"[\w\s]+", token) is not None

@@ -8,13 +8,20 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers,
 from tokenizers.models import BPE
 
 from neuron_mixtral.errors import CheckpointError
-from neuron_mixtral.text.tokenizer import byte_alphabet
+from neuron_mixtral.text.tokenizer import DUPLICATE, byte_alphabet
 
 SPACE = "▁"
 _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
 _LETTERS, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = (
+    rf"{_LETTERS}{_UPPER}*{_LOWER}+|{_LETTERS}{_UPPER}+{_LOWER}*|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+_LLAMA3 = "llama-bpe", "llama3", "llama-v3", "falcon3"
+_QWEN2 = "qwen2", "deepseek-r1-qwen", "megrez"
+_TEKKEN = "tekken", "pixtral"
 
 
 def _words(digits: str) -> str:
@@ -24,16 +31,18 @@ def _words(digits: str) -> str:
 
 
 # How text is cut into words before merging, by llama.cpp's names for the ways.
-_SPLITS: dict[str, list[str]] = {
-    "gpt-2": [_GPT2],
-    **{name: [r"\p{N}", _GPT2] for name in ("refact", "smollm", "starcoder")},
-    **{name: [_words(r"\p{N}{1,3}")] for name in ("llama-bpe", "llama3", "llama-v3")},
-    "qwen2": [_words(r"\p{N}")],
-    "tekken": [
-        rf"{_LETTERS}{_UPPER}*{_LOWER}+|{_LETTERS}{_UPPER}+{_LOWER}*|\p{{N}}"
-        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-    ],
+_SPLITS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo"), (_GPT2,)),
+    **dict.fromkeys(
+        ("refact", "smollm", "starcoder", "command-r", "codeshell", "exaone", "minerva-7b"),
+        (r"\p{N}", _GPT2),
+    ),
+    **dict.fromkeys((*_LLAMA3, "smaug-bpe", "dbrx"), (_words(r"\p{N}{1,3}"),)),
+    **dict.fromkeys((*_QWEN2, "stablelm2"), (_words(r"\p{N}"),)),
+    **dict.fromkeys(_TEKKEN, (_CASED_WORDS,)),
 }
+# These look a whole word up before merging, and begin a text with BOS unless the file says not to.
+LIKE_LLAMA3 = (*_LLAMA3, *_TEKKEN)
 
 
 class Kind(IntEnum):
@@ -48,16 +57,26 @@ class Kind(IntEnum):
 
 
 def sentencepiece(
-    pieces: Sequence[str], kinds: Sequence[int], scores: Sequence[float], marks_start: bool = True
+    pieces: Sequence[str],
+    kinds: Sequence[int],
+    scores: Sequence[float] | None,
+    marks_start: bool = True,
 ) -> tokenizers.Tokenizer:
-    ranks = {p: -s for p, k, s in zip(pieces, kinds, scores, strict=True) if k == Kind.NORMAL}
+    ranks = _ranks(pieces, kinds, scores or [0.0] * len(pieces))
     unknown = next((p for p, k in zip(pieces, kinds, strict=True) if k == Kind.UNKNOWN), None)
     model = BPE(_ids(pieces), _merges(ranks), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
-    # As in transformers, a text that begins with a space gets no second one. Chat templates are
-    # written for that: some put a space after a special token, and some leave it to the tokenizer.
-    scheme = "always" if marks_start else "never"
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    backend.normalizer = normalizers.Replace(" ", SPACE)
+    if marks_start:
+        # A text always gets a space before it, even if it has one: the first step sees none, since
+        # all are SPACE by then. After a special token the second adds one only if there is none,
+        # since some chat templates write that space and some leave it to the tokenizer.
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Metaspace(" ", "first", split=False),
+                pre_tokenizers.Metaspace(SPACE, "always", split=False),
+            ]
+        )
     spelling = decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()
     backend.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", int(marks_start), 0)])
     return _with_added(backend, pieces, kinds)
@@ -75,9 +94,9 @@ def byte_level(
         pairs = _merges({p: id_ for id_, p in enumerate(pieces) if kinds[id_] == Kind.NORMAL})
     else:
         pairs = [merge.partition(" ")[::2] for merge in merges]
-    whole_words_first = merges is None or split == "tekken" or split.startswith("llama")
+    whole_words_first = merges is None or split in LIKE_LLAMA3
     backend = tokenizers.Tokenizer(BPE(_ids(pieces), pairs, ignore_merges=whole_words_first))
-    if split == "qwen2":
+    if split in _QWEN2:
         backend.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -92,16 +111,31 @@ def printable(tokens: Sequence[bytes]) -> list[str]:
     return [token.decode("latin-1").translate(letters) for token in tokens]
 
 
-def begin_texts_with(backend: tokenizers.Tokenizer, token: int) -> None:
-    name = {"id": "bos", "ids": [token], "tokens": [backend.id_to_token(token)]}
-    backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[name])
+def frame_texts(backend: tokenizers.Tokenizer, first: int | None, last: int | None = None) -> None:
+    """Have these tokens put around each text."""
+    ends = {name: id_ for name, id_ in (("bos", first), ("eos", last)) if id_ is not None}
+    tokens = [{"id": n, "ids": [i], "tokens": [backend.id_to_token(i)]} for n, i in ends.items()]
+    order = [part for part in ("bos", "$A", "eos") if part in (*ends, "$A")]
+    backend.post_processor = processors.TemplateProcessing(order, special_tokens=tokens)
+
+
+def _ranks(
+    pieces: Sequence[str], kinds: Sequence[int], scores: Sequence[float]
+) -> dict[str, float]:
+    """The order in which pieces are made by merging, lowest first."""
+    ranks = {p: -s for p, k, s in zip(pieces, kinds, scores, strict=True) if k == Kind.NORMAL}
+    if len(set(ranks.values())) > 1:
+        return ranks
+    # A file converted from tokenizer.json has one score for all. SentencePiece lists its pieces
+    # by rank, except that Llama's and Mistral's runs of spaces come early and merge last.
+    return {p: place if p.strip(SPACE) else len(ranks) for place, p in enumerate(ranks)}
 
 
 def _ids(pieces: Sequence[str]) -> dict[str, int]:
     """Of two pieces that are spelled alike, the later is renamed, so that every id has a name."""
     ids: dict[str, int] = {}
     for id_, piece in enumerate(pieces):
-        ids[f"<duplicate {id_}>" if piece in ids else piece] = id_
+        ids[piece + DUPLICATE.format(id_) if piece in ids else piece] = id_
     return ids
 
 
@@ -125,8 +159,8 @@ def _with_added(
     backend.add_tokens(
         [
             AddedToken(piece, special=kind != Kind.USER_DEFINED, normalized=False)
-            for piece, kind in zip(pieces, kinds, strict=True)
-            if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+            for piece, kind in zip(_ids(pieces), kinds, strict=True)
+            if kind not in (Kind.NORMAL, Kind.BYTE)
         ]
     )
     return backend
