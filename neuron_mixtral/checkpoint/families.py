@@ -61,6 +61,8 @@ def read_config(raw: Raw) -> ModelConfig:
         )
     if family == "qwen":
         raw = {**raw, **{ours: raw[old] for ours, old in _QWEN_KEYS.items() if old in raw}}
+    if family == "mixtral" and "num_experts" in raw:  # transformers 5 takes this name too
+        raw = {**raw, "num_local_experts": raw["num_experts"]}
     raw = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, **_DEFAULTS[family], **raw}
     _refuse_unsupported(raw)
 
@@ -142,22 +144,48 @@ def _field(raw: Raw, key: str, default: Any, rule: Callable[..., Any], *bounds: 
 
 
 def _has_window(raw: Raw) -> bool:
-    if raw.get("sliding_window") is None:
-        return False
-    if raw["model_type"] != "qwen2" or not raw.get("use_sliding_window"):
-        return raw["model_type"] in ("mixtral", "mistral")
-    layers = _field(raw, "num_hidden_layers", None, validation.integer, 1)
-    first = _field(raw, "max_window_layers", None, validation.integer, 0)
-    windowed = {layer >= first for layer in range(layers)}
-    if isinstance(raw.get("layer_types"), list):
-        windowed = {kind == "sliding_attention" for kind in raw["layer_types"]}
-    if len(windowed) != 1:
-        raise CheckpointError("use_sliding_window on only some of the layers is not supported")
-    return windowed.pop()
+    family, kinds = raw["model_type"], raw.get("layer_types")
+    is_set = raw.get("sliding_window") is not None
+    if family == "qwen2":
+        is_set = is_set and bool(raw.get("use_sliding_window"))
+    elif is_set and family not in ("mixtral", "mistral"):
+        _refuse_stray_window(raw)
+        is_set = False
+    if kinds is None:
+        if family != "qwen2" or not is_set:
+            return is_set
+        first = _field(raw, "max_window_layers", None, validation.integer, 0)
+        if 0 < first < _field(raw, "num_hidden_layers", None, validation.integer, 1):
+            raise CheckpointError(
+                "use_sliding_window on only some of the layers (max_window_layers) is not supported"
+            )
+        return first == 0
+    # Mistral, which transformers then reads as Ministral, and Qwen2 obey the list. In the other
+    # families it has to agree with the window.
+    allowed = {"sliding_attention": True} if is_set else {}
+    if not is_set or family != "mixtral":
+        allowed["full_attention"] = False
+    for kind, has_window in allowed.items():
+        if isinstance(kinds, list) and kinds and all(each == kind for each in kinds):
+            return has_window
+    raise CheckpointError(
+        f"the config's layer_types must be all {' or all '.join(allowed)}; a window on only some "
+        "of the layers is not supported"
+    )
+
+
+def _refuse_stray_window(raw: Raw) -> None:
+    """In a family with no window, transformers' cache obeys this key and its mask does not."""
+    window = _field(raw, "sliding_window", None, validation.integer, 0)
+    if 0 < window < _field(raw, "max_position_embeddings", 2048, validation.integer, 0):
+        raise CheckpointError(
+            f"the config's sliding_window is not supported for {raw['model_type']}; remove it, "
+            "and use the sliding_window option if the model needs one"
+        )
 
 
 def _refuse_unsupported(raw: Raw) -> None:
-    supported = {
+    supported: dict[str, tuple[Any, ...]] = {
         "hidden_act": ("silu", "swish"),
         "attention_bias": (False,),
         "mlp_bias": (False,),
@@ -166,6 +194,13 @@ def _refuse_unsupported(raw: Raw) -> None:
         "rotary_pct": (1,),
         "no_bias": (True,),
         "scale_attn_weights": (True,),
+        "is_causal": (True,),
+        "is_encoder_decoder": (False,),
+        "attention_chunk_size": (),
+        "per_layer_config": ({},),
+        # These send transformers to other files.
+        "configuration_files": (),
+        "transformers_weights": (),
     }
     for key, values in supported.items():
         if raw.get(key) is not None and raw[key] not in values:
@@ -175,11 +210,24 @@ def _refuse_unsupported(raw: Raw) -> None:
 
 
 def _rope(raw: Raw) -> tuple[float, RopeScaling | None]:
-    nested = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if not isinstance(nested, Mapping):
-        raise CheckpointError(f"the config's rotary settings are not an object: {nested!r}")
+    for key in ("rope_scaling", "rope_parameters"):
+        given = raw.get(key) or {}
+        if not isinstance(given, Mapping) or any(isinstance(v, Mapping) for v in given.values()):
+            raise CheckpointError(
+                f"the config's {key} must be one object for all layers, not "
+                f"{validation.brief(given)}"
+            )
+    parameters = raw.get("rope_parameters") or {}
+    nested = raw.get("rope_scaling") or parameters
     _refuse_unsupported(nested)
-    rope = {"rope_theta": raw["rope_theta"], **(raw.get("rope_parameters") or {}), **nested}
+    rope = {"rope_theta": raw["rope_theta"], **nested}
+    if parameters.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
+        raise CheckpointError(
+            "the config has both rope_scaling and rope_parameters, and transformers would drop "
+            "the rope_theta of the second; put all of it in rope_parameters"
+        )
+    if raw.get(key := "original_max_position_embeddings") is not None:
+        rope[key] = raw[key]
 
     def positive(key: str) -> float:
         return _field(rope, key, None, validation.number, 1e-6)
