@@ -1,10 +1,17 @@
 import codecs
+import io
 import json
+import pty
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 
+from neuron_mixtral.cli.main import main
+from neuron_mixtral.errors import RequestError
+from neuron_mixtral.text.lines import numbered_lines
 from tests import commands
 
 FLAGS = "--backend", "torch", "--dtype", "float32", "--max-length", "64", "--max-new-tokens", "4"
@@ -83,6 +90,73 @@ def test_a_bad_input_file_is_named_with_its_line(talker, tmp_path, content, mess
 )
 def test_bad_flags(talker, arguments, message):
     assert message in generate(talker, *arguments).error()
+
+
+def from_stdin(talker, monkeypatch, text):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    return generate(talker, "--json", "--input", "-")
+
+
+@pytest.mark.parametrize("rest", ["", '\n{"prompt": "b"}'])
+@pytest.mark.parametrize(
+    "first",
+    ['{"prompt": "a"', '"prompt": "a"}', "{prompt: 'a'}", "{“prompt”: “a”}", '{"top_p": .5,', "{"],
+)
+def test_a_typing_error_does_not_turn_json_lines_into_prompts(talker, monkeypatch, first, rest):
+    error = from_stdin(talker, monkeypatch, first + rest).error()
+    assert "standard input, line 1 is not one JSON value" in error
+
+
+def test_prompts_that_only_resemble_json_stay_prompts(talker, monkeypatch):
+    lines = ["{name} went home", "prompt: a poem", '"Hello"', 'Fix this: {"prompt": 1']
+    records = from_stdin(talker, monkeypatch, "\n".join(lines)).records()
+    assert records == generate(talker, "--json", *lines).records()
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_lines_are_counted_as_text_and_not_as_bytes(mark, encoding):
+    line = "上不一样的问题" * 20  # in UTF-16, these have the bytes of LF, CR and NUL
+    data = (mark + f"{line}\r\n" * 210).encode(encoding)
+    assert numbered_lines(data, "it", most=210) == [(n + 1, line) for n in range(210)]
+    with pytest.raises(RequestError, match="it has more than 209 lines"):
+        numbered_lines(data, "it", most=209)
+
+
+def test_a_run_of_carriage_returns_is_read_quickly():
+    began = time.process_time()
+    assert numbered_lines(b"\r" * 200_000 + b"a", "it") == [(200_001, "a")]
+    assert time.process_time() - began < 1
+
+
+def print_to(stdout, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "stdout", stdout)
+    monkeypatch.setattr(sys, "argv", ["neuron-mixtral", "generate", *map(str, arguments), *FLAGS])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    assert not ended.value.code
+
+
+def test_control_characters_do_not_reach_a_terminal(talker, monkeypatch):
+    only_escapes = "--logit-bias", f"{3 + 0x1B}=100"
+    assert generate(talker, "Hi", *only_escapes).out == "\x1b" * 4 + "\n"  # not a terminal
+    assert "\x1b" not in generate(talker, "--input", "\x1b[2J").error()
+    screen, device = pty.openpty()
+    with open(device, "w") as terminal:
+        print_to(terminal, monkeypatch, talker.path, "a\x1b[2J", "b\x9b2J", *only_escapes)
+    shown = ""
+    with suppress(OSError), open(screen, "rb", buffering=0) as output:  # Linux ends with an error
+        while data := output.read(4096):
+            shown += data.decode()
+    answer = r"\x1b" * 4
+    assert shown.split() == [">", r'"a\u001b[2J"', answer, ">", r'"b\x9b2J"', answer]
+
+
+def test_a_character_that_stdout_lacks_is_escaped(talker, monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
+    print_to(stdout, monkeypatch, talker.path, "é", "上")
+    lines = stdout.buffer.getvalue().splitlines()
+    assert [line for line in lines if line.startswith(b"> ")] == [b'> "\xe9"', rb'> "\u4e0a"']
 
 
 def test_help_does_not_import_torch():

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from neuron_mixtral.cli import terminal
 from neuron_mixtral.cli.inputs import Job, prompt_job, read_jobs
 from neuron_mixtral.cli.options import (
     Json,
@@ -110,6 +111,6 @@ def generate(
 def _show(job: Job, done: Completion, with_heading: bool, has_text: bool) -> None:
     if with_heading:
         prompt = job.prompt[-1]["content"] if job.is_chat else job.prompt
-        print(f"> {json.dumps(prompt, ensure_ascii=False)}")
+        print(terminal.visible(f"> {json.dumps(prompt, ensure_ascii=False)}"))
     answer = done.text if has_text else " ".join(map(str, done.token_ids))
-    print(answer, end="\n\n" if with_heading else "\n", flush=True)
+    print(terminal.for_stdout(answer), end="\n\n" if with_heading else "\n", flush=True)

@@ -1,14 +1,19 @@
 """Reads `generate --input`: a prompt on each line, as plain text or as JSON Lines."""
 
 import json
+import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuron_mixtral.core.sampling_params import SamplingParams, with_keywords
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.text.lines import numbered_lines
+
+# Signs of JSON Lines that survive a typing error: an object's opening, or one of our keys.
+_QUOTE = "[\"'\u2018\u2019\u201c\u201d]"
+_OPENS_OBJECT = re.compile(rf"[\s\[]*\{{\s*({_QUOTE}|\w+{_QUOTE}?\s*:|\}}?\s*$)")
+_HAS_KEY = re.compile(rf"\W{{0,8}}(prompt|messages){_QUOTE}\s*:")
 
 
 class Job(NamedTuple):
@@ -31,13 +36,18 @@ def read_jobs(path: Path, chat: bool, params: SamplingParams) -> list[Job]:
     lines = numbered_lines(data, name)
     if not lines:
         raise RequestError(f"{name} has no prompts")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    with suppress(ValueError, RecursionError):
-        is_json = is_json or (
-            path.suffix.lower() != ".txt" and isinstance(json.loads(lines[0][1]), dict)
-        )
-    read = _json_job if is_json else prompt_job
-    return [read(f"{name}, line {number}", line, chat, params) for number, line in lines]
+    suffix, texts = path.suffix.lower(), [line for _, line in lines]
+    is_named_json = suffix in (".jsonl", ".ndjson", ".json")
+    looks_like_json = _OPENS_OBJECT.match(texts[0]) or any(map(_HAS_KEY.match, texts))
+    read = _json_job if is_named_json or (looks_like_json and suffix != ".txt") else prompt_job
+    try:
+        return [read(f"{name}, line {number}", line, chat, params) for number, line in lines]
+    except RequestError as fault:
+        if is_named_json:
+            raise
+        raise RequestError(
+            f"{fault}. It looks like JSON Lines; a file named *.txt is read as plain prompts."
+        ) from None
 
 
 def _json_job(origin: str, line: str, chat: bool, params: SamplingParams) -> Job:

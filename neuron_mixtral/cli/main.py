@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from neuron_mixtral import __version__
-from neuron_mixtral.cli import cache, compile, deploy, generate, plan, serve, verify
+from neuron_mixtral.cli import cache, compile, deploy, generate, plan, serve, terminal, verify
 from neuron_mixtral.core import progress  # noqa: F401 (progress shows our log lines)
 from neuron_mixtral.errors import NeuronMixtralError
 
@@ -47,8 +47,9 @@ def _global_options(
 def main() -> None:
     # transformers would import torch-xla, which is slow and sets up logging of its own.
     os.environ.setdefault("USE_TORCH_XLA", "0")
+    terminal.tolerate_narrow_encodings()
     try:
         app(prog_name="neuron-mixtral")
     except NeuronMixtralError as fault:
-        print(f"error: {fault}", file=sys.stderr)
+        print(terminal.visible(f"error: {fault}"), file=sys.stderr)
         sys.exit(1)
