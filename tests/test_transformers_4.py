@@ -1,0 +1,81 @@
+"""A fine-tune saved by transformers 5, as `deploy` uploads it and the image's 4.57 runs it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from transformers import AutoTokenizer
+
+from neuron_mixtral.checkpoint.opening import open_checkpoint
+from neuron_mixtral.deploy.checkpoint_files import checkpoint_files
+from tests import models
+from tests.test_formats import STORED
+
+CHAT = [{"role": "user", "content": "Hi there"}]
+IN_THE_IMAGE = """
+import json, sys, transformers
+from neuron_mixtral import NeuronMixtral
+
+chat, artifact, uploaded, *others = json.loads(sys.argv[1])
+theirs = transformers.AutoTokenizer.from_pretrained(uploaded)
+found = [transformers.__version__, theirs.apply_chat_template(chat)]
+for weights in (uploaded, *others):
+    with NeuronMixtral.from_pretrained(artifact, weights=weights, backend="torch") as model:
+        done = model.chat(chat, max_new_tokens=3, ignore_eos=True)
+    found.append([done.prompt_token_ids, done.token_ids])
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    """Its template is not that of the artifact beside it."""
+    with tarfile.open(STORED / "more.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = tmp_path / "checkpoint"
+    tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=["</s>"])
+    tokenizer.chat_template = "{{ bos_token }}Q: {{ messages[0].content }}{{ eos_token }}A:"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_an_upload_changes_only_when_its_tokenizer_does(tuned):
+    def stamps():
+        files = checkpoint_files(open_checkpoint(tuned))
+        return {
+            name: (path.stat().st_size, path.stat().st_mtime_ns) for name, path in files.items()
+        }
+
+    before, template = stamps(), tuned / "chat_template.jinja"
+    assert stamps() == before
+    template.write_text(template.read_text().replace("Q", "U"))
+    assert stamps() != before
+
+
+@pytest.mark.skipif("TRANSFORMERS_4" not in os.environ, reason="see scripts/setup-transformers-4")
+def test_the_image_gives_the_answer_of_transformers_5(tuned, tmp_path):
+    prompt = AutoTokenizer.from_pretrained(tuned).apply_chat_template(CHAT, return_dict=False)
+    expected = [prompt, models.trained_model(tuned).greedy(prompt, 3)]
+    (uploaded := tmp_path / "uploaded").mkdir()
+    for name, path in checkpoint_files(open_checkpoint(tuned)).items():
+        shutil.copy(path, uploaded / name)
+    no_settings = shutil.copytree(tuned, tmp_path / "no-settings")
+    (no_settings / "tokenizer_config.json").unlink()
+
+    folders = [str(path) for path in (tmp_path / "no-weights", uploaded, tuned, no_settings)]
+    search = os.pathsep.join([os.environ["TRANSFORMERS_4"], *sys.path])
+    ran = subprocess.run(
+        [sys.executable, "-c", IN_THE_IMAGE, json.dumps([CHAT, *folders])],
+        env=os.environ | {"PYTHONPATH": search, "USE_TORCH_XLA": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stderr
+    version, their_prompt, *answers = json.loads(ran.stdout)
+    assert version.startswith("4.57.")
+    assert their_prompt == prompt
+    assert answers == [expected] * 3
