@@ -99,6 +99,12 @@ def test_an_unreadable_file_is_named(folder, name, content, message):
     assert name in error and message in error
 
 
+def test_stray_spaces_among_the_merges_change_nothing(folder):
+    expected, path = their_ids(folder), folder / "merges.txt"
+    path.write_text(path.read_text().replace("\n", " \n  \n"))
+    assert open_checkpoint(folder).tokenizer().encode_chat(MESSAGES, 99) == expected
+
+
 def test_a_byte_order_mark_copied_into_the_settings_is_dropped(folder):
     expected = their_ids(folder)
     (folder / "chat_template.jinja").unlink()

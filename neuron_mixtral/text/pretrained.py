@@ -85,7 +85,8 @@ def _copy_tidily(folder: Path, copy: Path, model: dict[str, Any], settings: dict
         elif path.suffix == ".json":
             (copy / path.name).write_text(json.dumps(read_object(path)))
         elif path.suffix == ".txt":
-            (copy / path.name).write_bytes(read_text(path).rstrip("\n").encode() + b"\n")
+            merges = (line.strip(" \t") for line in read_text(path).split("\n"))
+            (copy / path.name).write_bytes("".join(f"{m}\n" for m in merges if m).encode())
     keys = "model_type", "model_name", "tokenizer_class", "transformers_version"
     (copy / "config.json").write_text(json.dumps({k: model[k] for k in keys if k in model}))
     settings = {key: value for key, value in settings.items() if key != "chat_template"}
