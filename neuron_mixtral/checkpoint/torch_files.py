@@ -18,10 +18,11 @@ def weight_files(location: Location, single: str) -> list[Path]:
     As in transformers, the single file wins over an index, which an earlier save may have left.
     Shards come from the index, never a glob: some repositories hold the weights in two forms.
     """
-    location.fetch([single])
+    index = location.folder / f"{single}.index.json"
+    # The hub's client warns when it has none of the files that were asked for.
+    location.fetch([single, index.name] if index.exists() else [single])
     if (location.folder / single).exists():
         return [location.folder / single]
-    index = location.folder / f"{single}.index.json"
     if not index.exists():
         return []
     weight_map = read_object(index).get("weight_map")
