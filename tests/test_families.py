@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from neuron_mixtral import NeuronMixtralError
 from neuron_mixtral.checkpoint.opening import open_checkpoint
-from neuron_mixtral.loading import loader
+from neuron_mixtral.loading import source
 from tests import models
 from tests.test_parity import assert_parity
 
@@ -154,6 +154,6 @@ def test_cuda(windowed, quantize):
 
 
 def test_a_gpu_that_torch_cannot_use_is_named_before_any_weight_is_read(mixtral, monkeypatch):
-    monkeypatch.setattr(loader, "open_checkpoint", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(source, "open_checkpoint", mock.Mock(side_effect=AssertionError))
     with pytest.raises(NeuronMixtralError, match=r"cannot use cuda:99(.|\n)*torch on the cpu, sim"):
         mixtral.load(device="cuda:99")
