@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 
@@ -157,6 +158,13 @@ def test_a_character_that_stdout_lacks_is_escaped(talker, monkeypatch):
     print_to(stdout, monkeypatch, talker.path, "é", "上")
     lines = stdout.buffer.getvalue().splitlines()
     assert [line for line in lines if line.startswith(b"> ")] == [b'> "\xe9"', rb'> "\u4e0a"']
+
+
+def test_typical_p_and_cache_salt_are_passed_on(talker, monkeypatch):
+    params = mock.Mock(side_effect=RequestError("far enough"))
+    monkeypatch.setattr("neuron_mixtral.cli.generate.SamplingParams", params)
+    generate(talker, "Hi", "--typical-p", "0.9", "--cache-salt", "team").error()
+    assert params.call_args.kwargs.items() >= {("typical_p", 0.9), ("cache_salt", "team")}
 
 
 def test_help_does_not_import_torch():

@@ -32,7 +32,7 @@ class SamplingFlags:
     max_new_tokens: Annotated[int, Option(help="The most tokens in an answer.")] = 256
     min_new_tokens: Annotated[int, Option(help="The fewest tokens in an answer.")] = 0
     do_sample: Annotated[
-        bool | None, Option(help="Sample. Implied by --temperature, --top-k, --top-p and --min-p.")
+        bool | None, Option(help="Sample. Implied by --temperature and by filters like --top-k.")
     ] = None
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
     top_k: Annotated[int, Option(help="Keep the k likeliest tokens; 0 keeps all.")] = 0
@@ -48,9 +48,17 @@ class SamplingFlags:
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end token.")] = False
     logprobs: Annotated[bool, Option("--logprobs", help="With --json: one for each token.")] = False
     top_logprobs: Annotated[int, Option(help="With --json: this many alternatives a token.")] = 0
+    typical_p: Annotated[
+        float | None, Option(help="Keep the most typical tokens up to this mass.")
+    ] = None
+    cache_salt: Annotated[str | None, Option(help="Share cached prompts only under this salt.")] = (
+        None
+    )
 
     def params(self) -> SamplingParams:
         values = asdict(self)
+        if self.typical_p is None:
+            del values["typical_p"]
         if self.stop_token_ids is not None:
             values["stop_token_ids"] = integer_list("stop_token_ids", self.stop_token_ids)
         if self.logit_bias is not None:
