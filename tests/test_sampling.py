@@ -25,11 +25,12 @@ DRAWS = [
 ]
 
 
-def exact_distribution(logits, draw):
+def exact_distribution(logits, draw, typical_p=1):
     steps = [generation.TemperatureLogitsWarper(draw.temperature)]
     steps += [generation.TopKLogitsWarper(draw.top_k)] if draw.top_k else []
     steps += [generation.TopPLogitsWarper(draw.top_p)] if draw.top_p < 1 else []
     steps += [generation.MinPLogitsWarper(draw.min_p)] if draw.min_p else []
+    steps += [generation.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []
     return generation.LogitsProcessorList(steps)(None, logits.double()[None])[0].softmax(-1)
 
 
@@ -51,6 +52,29 @@ def test_evenly_spaced_draws_give_the_exact_distribution(sampler, draw):
     expected = exact_distribution(logits, draw)
     assert (expected[tokens] > 0).all()
     assert (torch.bincount(tokens[1:-1], minlength=515) - expected * 2000).abs().max() <= 1.01
+
+
+@pytest.mark.parametrize("typical_p", [1e-9, 0.2, 0.95])
+@pytest.mark.parametrize("draw", [Draw(1.0), Draw(1e-9), Draw(1.5, top_p=0.95), DRAWS[-1]], ids=str)
+def test_typical_p_gives_the_exact_distribution(draw, typical_p):
+    logits = torch.randn(515, generator=torch.Generator().manual_seed(1)) * 2
+    logits[:9] = -torch.inf
+    draws = [draw._replace(uniform=(n + 0.5) / 500) for n in range(500)]
+    tokens = torch.tensor([draw_token(logits.numpy(), each, typical_p) for each in draws])
+    expected = exact_distribution(logits, draw, typical_p)
+    assert (expected[tokens] > 0).all()
+    assert (torch.bincount(tokens, minlength=515) - expected * 500).abs().max() <= 1.01
+
+
+@pytest.mark.parametrize("backend", ["torch", "sim"])
+@pytest.mark.parametrize("narrowest", [{"typical_p": 1e-6}, {"top_p": 0}], ids=str)
+def test_a_filter_that_leaves_one_token_matches_transformers(mixtral, backend, narrowest):
+    asked = {"max_new_tokens": 12, **narrowest}
+    expected = mixtral.reference.generate(torch.tensor([[5, 6]]), do_sample=True, top_k=0, **asked)
+    with mixtral.load(backend=backend) as model:
+        tokens = model.generate([5, 6], **asked).token_ids
+    assert tokens == expected[0, 2:].tolist()
+    assert (tokens == mixtral.greedy([5, 6], 12)) == ("top_p" in narrowest)
 
 
 @pytest.mark.parametrize("sampler", [graph_tokens, host_tokens])

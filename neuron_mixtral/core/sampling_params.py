@@ -1,5 +1,6 @@
 """What a caller asks for: how to continue one prompt."""
 
+import copy
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -17,10 +18,10 @@ class SamplingParams:
 
     max_new_tokens: int | None = 256  # None: until the model's max_length
     min_new_tokens: int = 0
-    do_sample: bool | None = None  # None: sample if temperature, top_k, top_p or min_p is set
+    do_sample: bool | None = None  # None: sample if a temperature or a filter is set
     temperature: float | None = None  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
+    top_p: float = 1.0  # 0 keeps only the likeliest token
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
@@ -33,6 +34,7 @@ class SamplingParams:
     logprobs: bool = False
     top_logprobs: int = 0
     cache_salt: str | None = None  # requests share cached prompts only if theirs are equal
+    typical_p: float = 1.0  # a filter, applied after top_k, top_p and min_p
 
     def __post_init__(self) -> None:
         def check(name: str, rule: Callable[..., Any], *bounds: float) -> None:
@@ -48,6 +50,7 @@ class SamplingParams:
         check("top_k", validation.integer, 0)
         check("top_p", validation.number, 0, 1)
         check("min_p", validation.number, 0, 1)
+        check("typical_p", validation.number, 0, 1)
         check("repetition_penalty", validation.number, 1e-3, 1e3)
         check("presence_penalty", validation.number, -2, 2)
         check("frequency_penalty", validation.number, -2, 2)
@@ -62,8 +65,8 @@ class SamplingParams:
         object.__setattr__(self, "stop_token_ids", _stop_ids(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", _bias(self.logit_bias))
 
-        if self.top_p == 0:
-            raise RequestError("top_p must be above 0; use temperature=0 for greedy decoding")
+        if self.typical_p == 0:
+            raise RequestError("typical_p must be above 0; 1 turns it off")
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
             raise RequestError(
                 f"min_new_tokens ({self.min_new_tokens}) is above "
@@ -71,18 +74,18 @@ class SamplingParams:
             )
         if self.do_sample is False and (self._filters or self.temperature not in (None, 0, 1)):
             raise RequestError(
-                "temperature, top_k, top_p and min_p have no effect with do_sample=False; "
-                "remove them, or remove do_sample"
+                "temperature, top_k, top_p, min_p and typical_p have no effect with "
+                "do_sample=False; remove them, or remove do_sample"
             )
 
     @property
     def _filters(self) -> bool:
-        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.typical_p < 1
 
 
 def sampling_temperature(params: SamplingParams) -> float:
     """The temperature that the settings amount to: 0 for greedy."""
-    if params.do_sample is False:
+    if params.do_sample is False or params.top_p == 0:
         return 0.0
     if params.temperature is not None:
         return params.temperature
@@ -97,7 +100,17 @@ def needs_logits(params: SamplingParams) -> bool:
         or params.frequency_penalty
         or params.logit_bias
         or params.top_logprobs
+        or (params.typical_p < 1 and sampling_temperature(params))
     )
+
+
+def for_choice(params: SamplingParams, index: int) -> SamplingParams:
+    """The settings of one of several answers to a prompt, which a shared seed would make equal."""
+    if params.seed is None or not index:
+        return params
+    own = copy.copy(params)  # `replace` would check every stop id and bias again
+    object.__setattr__(own, "seed", (params.seed + index) % 2**64)
+    return own
 
 
 def with_keywords(params: SamplingParams, keywords: Mapping[str, Any]) -> SamplingParams:

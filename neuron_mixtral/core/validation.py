@@ -19,6 +19,8 @@ def brief(value: object) -> str:
 
 
 def integer(error: ErrorType, name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+    if type(value) is int and low <= value <= high:  # quick, for long lists of ids
+        return value
     is_whole = isinstance(value, float) and value.is_integer()  # data frames write 3 as 3.0
     if isinstance(value, bool) or not (is_whole or isinstance(value, Integral)):
         raise error(f"{name} must be an integer, not {brief(value)}")

@@ -20,6 +20,7 @@ class HostSampler:
         self._seen: np.ndarray | None = None  # [V] whether a token is in the prompt or the answer
         self._offsets: np.ndarray | None = None  # [V] bias, less presence and frequency penalties
         self._counts: Counter[int] = Counter()
+        self._endings: np.ndarray | None = None  # the ids that min_new_tokens holds back
 
     def pick(self, logits: np.ndarray) -> tuple[int, float, dict[int, float] | None]:
         """The token, its log-probability, and the likeliest tokens if they were asked for.
@@ -30,7 +31,8 @@ class HostSampler:
         if not np.isfinite(peak):
             return 0, float("nan"), None
         position = len(self._sequence.tokens)
-        token = draw_token(self._adjusted(logits, position), self._sequence.draw(position))
+        draw = self._sequence.draw(position)
+        token = draw_token(self._adjusted(logits, position), draw, self._params.typical_p)
         if not (self._params.logprobs or self._params.top_logprobs):
             return token, 0.0, None
         logprobs = logits - peak - np.log(np.exp(logits - peak).sum())
@@ -51,7 +53,9 @@ class HostSampler:
             )
         logits = logits + offsets
         if sequence.must_continue(position):
-            logits[list(sequence.endings)] = -np.inf
+            if self._endings is None:
+                self._endings = np.fromiter(sequence.endings, np.intp)
+            logits[self._endings] = -np.inf
         return logits
 
     def _history(self, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -59,8 +63,8 @@ class HostSampler:
         if self._seen is None or self._offsets is None:
             self._seen, self._offsets = np.zeros(vocab_size, bool), np.zeros(vocab_size, np.float32)
             self._seen[sequence.tokens[: sequence.num_prompt]] = True
-            for token, bias in (params.logit_bias or {}).items():
-                self._offsets[token] = bias
+            if bias := params.logit_bias:
+                self._offsets[np.fromiter(bias, np.intp)] = np.fromiter(bias.values(), np.float32)
             self._counted = sequence.num_prompt
         for token in sequence.tokens[self._counted :]:
             self._seen[token] = True
@@ -71,7 +75,7 @@ class HostSampler:
         return self._seen, self._offsets
 
 
-def draw_token(logits: np.ndarray, draw: Draw) -> int:
+def draw_token(logits: np.ndarray, draw: Draw, typical_p: float = 1.0) -> int:
     if draw.temperature == 0:
         return int(logits.argmax())
     x = logits - logits.max()
@@ -84,5 +88,19 @@ def draw_token(logits: np.ndarray, draw: Draw) -> int:
         mass[mass < ranked[np.searchsorted(running, draw.top_p * running[-1])]] = 0
     if draw.min_p:
         mass[mass < draw.min_p] = 0
+    if typical_p < 1:
+        mass[_atypical(mass, typical_p)] = 0
     running = np.cumsum(mass, dtype=np.float64)
     return int(np.searchsorted(running, draw.uniform * running[-1], side="right"))
+
+
+def _atypical(mass: np.ndarray, typical_p: float) -> np.ndarray:
+    """The ids to drop. Those whose surprise is nearest the entropy stay, up to `typical_p`."""
+    ids = np.flatnonzero(mass)
+    probability = mass[ids] / mass.sum(dtype=np.float64, keepdims=True)
+    surprise = -np.log(probability)
+    distance = np.abs(surprise - (probability * surprise).sum())
+    order = np.argsort(distance)
+    running = np.cumsum(probability[order])
+    last = order[np.searchsorted(running, typical_p * running[-1])]
+    return ids[distance > distance[last]]
