@@ -1,6 +1,8 @@
 """Turns what a caller passes into requests, refusing bad input before any work starts."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from neuron_mixtral.batching.sequence import Sequence
@@ -33,7 +35,7 @@ class Prompts:
         if isinstance(prompt, str):
             text = validation.text(RequestError, "the prompt", prompt)
             prompt = (
-                self._tokenizer("a text prompt").encode(text, self.max_length, keep_last)
+                self.require_tokenizer("a text prompt").encode(text, self.max_length, keep_last)
                 if text
                 else []
             )
@@ -53,31 +55,30 @@ class Prompts:
         return self._ids("the prompt", prompt)
 
     def encode_chat(self, messages: Any) -> list[int]:
-        return self.encode(self._tokenizer("chat").encode_chat(messages, self.max_length))
+        return self.encode(self.require_tokenizer("chat").encode_chat(messages, self.max_length))
 
     def request(self, ids: list[int], params: SamplingParams, is_chat: bool = False) -> Request:
         """A request for ids that `encode` has checked."""
-        self._ids("stop_token_ids", params.stop_token_ids)
-        self._ids("logit_bias", params.logit_bias or ())
-        # A special token adds no text, so a stop string that spells one has to match its id.
-        spelled = (self._tokenizer("a stop string").special_id(stop) for stop in params.stop)
-        if more := [id_ for id_ in spelled if id_ is not None and id_ < self.config.vocab_size]:
-            params = replace(params, stop_token_ids=[*params.stop_token_ids, *more])
+        # `params` holds only integers from 0 up, so the largest speaks for the rest.
+        self._ids("stop_token_ids", [max(params.stop_token_ids, default=0)])
+        self._ids("logit_bias", [max(params.logit_bias or (), default=0)])
+        # A stop string that is just a special token counts as that stop id.
+        spelled = (self.require_tokenizer("a stop string").special_id(stop) for stop in params.stop)
+        more = [id_ for id_ in spelled if id_ is not None and id_ < self.config.vocab_size]
         if len(ids) + params.min_new_tokens > self.max_length:
             raise RequestError(
                 f"the prompt's {len(ids)} tokens and min_new_tokens {params.min_new_tokens} "
                 f"exceed max_length {self.max_length}"
             )
-        endings: dict[int, FinishReason] = dict.fromkeys(params.stop_token_ids, "stop")
-        if not params.ignore_eos:
-            endings.update(dict.fromkeys(self.eos_ids, "eos"))
+        eos_ids = () if params.ignore_eos else tuple(self.eos_ids)
+        endings = _endings((*params.stop_token_ids, *more), eos_ids)
         sequence = Sequence(ids, params, endings, self.max_length)
         if params.min_new_tokens and len(sequence.endings) >= self.config.vocab_size:
             raise RequestError("min_new_tokens cannot be met: every token is a stop token")
         detokenizer = Detokenizer(self.tokenizer, ids, is_chat) if self.tokenizer else None
         return Request(sequence, detokenizer)
 
-    def _tokenizer(self, purpose: str) -> Tokenizer:
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{purpose} needs a tokenizer, and this checkpoint has none")
         return self.tokenizer
@@ -95,3 +96,11 @@ class Prompts:
                 )
             checked.append(id_)
         return checked
+
+
+@lru_cache(maxsize=8)
+def _endings(stop_ids: tuple[int, ...], eos_ids: tuple[int, ...]) -> Mapping[int, FinishReason]:
+    """Cached, so that the requests of one call share a table that can fill a megabyte."""
+    endings: dict[int, FinishReason] = dict.fromkeys(stop_ids, "stop")
+    endings.update(dict.fromkeys(eos_ids, "eos"))
+    return endings

@@ -30,10 +30,12 @@ class Request:
                 text = self.detokenizer.add(token)
             if finish_reason:
                 text += self.detokenizer.flush()
-            produced = self.sequence.num_generated
-            if params.stop and (produced >= params.min_new_tokens or finish_reason):
-                text = self.stops.add(text, final=finish_reason is not None)
-                finish_reason = "stop" if self.stops.matched else finish_reason
+            if params.stop:
+                special = self.detokenizer.special_text(token)
+                may_stop = self.sequence.num_generated >= params.min_new_tokens
+                text = self.stops.add(text, finish_reason is not None, special, may_stop)
+                if self.stops.matched not in (None, special):  # that one is among the endings
+                    finish_reason = "stop"
         is_wanted = params.logprobs or params.top_logprobs
         return Piece(text, token, logprob if is_wanted else None, top_logprobs, finish_reason)
 

@@ -28,6 +28,11 @@ class Detokenizer:
             data, self._strip_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)
 
+    def special_text(self, token: int) -> str:
+        """How a stop string spells a special token. Empty for any other token."""
+        tokenizer = self._tokenizer
+        return tokenizer.token_bytes(token).decode() if tokenizer.is_special(token) else ""
+
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
 
@@ -36,24 +41,48 @@ class StopFilter:
     """Passes text through up to the first stop string, holding back only what could begin one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._watches = [_Watch(stop) for stop in stops]
         self._held = ""
         self.matched: str | None = None
 
-    def add(self, text: str, final: bool) -> str:
+    def add(self, text: str, final: bool, special: str = "", may_stop: bool = True) -> str:
+        """The text that can be sent now.
+
+        `special` spells a special token that follows `text`. It is never sent, but a stop string
+        can include it. Unless `may_stop`, a stop that ends here is passed over.
+        """
+        found = [match for watch in self._watches if (match := watch.add(text, special))]
         text = self._held + text
-        # The stop that ends first wins, so the answer does not depend on token boundaries.
-        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
-        if found:
-            _, start, self.matched = min(found)
-            return text[:start]
-        cut = (
-            len(text)
-            if final
-            else min((_possible_start(text, s) for s in self._stops), default=len(text))
-        )
+        if found and may_stop:
+            # The stop that ends first wins, so the answer does not depend on token boundaries.
+            _, from_start, self.matched = max(found)
+            return text[: len(text) - from_start]
+        cut = len(text) - (0 if final else max((w.undecided for w in self._watches), default=0))
         self._held = text[cut:]
         return text[:cut]
+
+
+class _Watch:
+    """How much of one stop string the end of the text has matched."""
+
+    def __init__(self, stop: str) -> None:
+        self._stop = stop
+        self._tail = ""  # the longest end of the text that the stop begins with
+        self._shown = b""  # for each of its characters: 1, or 0 if it spells a special token
+
+    @property
+    def undecided(self) -> int:
+        return self._shown.count(1)
+
+    def add(self, text: str, special: str) -> tuple[int, int, str] | None:
+        """For a match: the shown characters after its end, those from its start, and the stop."""
+        stop = self._stop
+        special = special if special in stop else ""  # or else "s" would match inside "<s>"
+        tail = self._tail + text + special
+        shown = self._shown + b"\1" * len(text) + b"\0" * len(special)
+        start, at = _possible_start(tail, stop), tail.find(stop)
+        self._tail, self._shown = tail[start:], shown[start:]
+        return None if at < 0 else (shown.count(1, at + len(stop)), shown.count(1, at), stop)
 
 
 def _possible_start(text: str, stop: str) -> int:
