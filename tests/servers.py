@@ -1,4 +1,4 @@
-"""A real `serve` process on loopback, and a gateway that stands in for SageMaker's front end."""
+"""Real servers on loopback, and a gateway that stands in for SageMaker's front end."""
 
 import binascii
 import contextlib
@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import socket
 import struct
 import subprocess
 import tempfile
@@ -16,8 +17,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from neuron_mixtral.serving.app import create_app
+from neuron_mixtral.serving.service import Model, Service
+from neuron_mixtral.serving.settings import ServerSettings
 from tests import commands
 
 
@@ -79,6 +84,49 @@ class Server(contextlib.AbstractContextManager):
         wait_until(
             lambda: not sum(self.metric(f"num_requests_{s}") for s in ("running", "waiting"))
         )
+
+
+class LocalServer(contextlib.AbstractContextManager):
+    """The routes over a loaded model, in this process: quick to start, and open to counting."""
+
+    def __init__(self, model, **settings):
+        session, settings = model._session, ServerSettings(**settings)
+        self.service = Service(settings)
+        self.service.model = Model.of(session, settings, "org/tiny")
+        self.worker, self.places = session.worker, self.service.model.places
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        config = uvicorn.Config(create_app(self.service), log_config=None, lifespan="off")
+        self._server = uvicorn.Server(config)
+        self.thread = threading.Thread(target=self._server.run, args=[[listener]], daemon=True)
+        self.thread.start()
+
+    def __exit__(self, *_):
+        self.http.close()
+        self._server.should_exit = True
+        self.thread.join(10)
+
+    invoke = Server.invoke
+
+    def wait_until_idle(self):
+        wait_until(lambda: not self.service.open_exchanges and not self.worker.engine.busy)
+        assert self.places.free == self.places.capacity
+
+
+def begin_request(url, body, missing=0):
+    """A connection that has sent a body, less its last `missing` bytes, and has read nothing."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    host, port = url.removeprefix("http://").split(":")
+    connection = socket.socket()
+    # Small buffers at both ends, so that a short reply is enough to fill them.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 512)
+    connection.settimeout(120)
+    connection.connect((host, int(port)))
+    head = f"POST /invocations HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data[: len(data) - missing])
+    return connection
 
 
 def events(data):

@@ -99,8 +99,8 @@ def test_openai_chat(client, talker):
     assert streamed == texts
     assert len(set(texts)) == 3
     client.chat.completions.create(messages=[*MESSAGES, choice.message, *MESSAGES], **asked)
-    with pytest.raises(openai.BadRequestError, match="roles must alternate"):
-        client.chat.completions.create(messages=MESSAGES * 2, **asked)
+    with pytest.raises(openai.BadRequestError, match="role"):
+        client.chat.completions.create(messages=[{"role": "A critic", "content": "Hi"}], **asked)
 
 
 def test_the_hub_client(server, expected):
@@ -162,7 +162,7 @@ def test_concurrent_answers_equal_solo_ones_and_streams_equal_plain_ones(server)
 @pytest.mark.parametrize(
     ("body", "status", "message"),
     [
-        ({"inputs": "a", "parameters": {"typical_p": 0.5}}, 422, "typical_p = 0.5 is not"),
+        ({"inputs": "a", "parameters": {"num_beams": 2}}, 422, "num_beams = 2 is not"),
         ({"inputs": "a", "parameters": {"grammar": {}}}, 422, "'grammar' is not supported"),
         ({"inputs": "a", "max_new_tokens": 5}, 422, "'max_new_tokens' is not supported"),
         ({"inputs": "a", "parameters": {"stop": ["a"] * 33}}, 422, "stop takes up to 32"),
@@ -237,6 +237,8 @@ KEYS = [
     "top_k",
     "top_p",
     "min_p",
+    "typical_p",
+    "cache_salt",
     "seed",
     "stop",
     "stop_token_ids",

@@ -61,6 +61,7 @@ def test_a_full_queue_disconnects_and_sigterm(windowed):
         for connection in sockets:
             connection.close()
         server.wait_until_idle()
+        wait_until(lambda: len(server.log) == 5)
         assert sorted(line["status"] for line in server.log) == [429, 499, 499, 499, 499]
 
         replies = start_endless(server, pool, 3)
@@ -120,7 +121,9 @@ def test_lmi_replies_a_key_a_deadline_and_a_clean_drain(talker):
             lines[-1]["details"]["finish_reason"] == "length" and lines[0]["token"]["log_prob"] < 0
         )
         assert server.invoke({"inputs": "a " * 9}).json() == {
-            "error": "the prompt has 11 tokens, and the limit is 9",
+            "error": "the prompt has 11 tokens, and the limit is 9 (length limit exceeded: this "
+            "model's maximum context length is 1000000 tokens, so `inputs` tokens + "
+            "`max_new_tokens` must be <= 1000000)",
             "code": 424,
         }
 

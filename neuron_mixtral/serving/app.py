@@ -8,40 +8,55 @@ from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import Receive, Scope, Send
 
-from neuron_mixtral.serving.call import Call, encode_json
-from neuron_mixtral.serving.exchange import Exchange, require_key
+from neuron_mixtral.core import validation
+from neuron_mixtral.serving import offload, tokenize
+from neuron_mixtral.serving.admission import Refusal
+from neuron_mixtral.serving.body import MAX_STOPS
+from neuron_mixtral.serving.call import MAX_SEQUENCES, Call
+from neuron_mixtral.serving.exchange import Exchange, Route, require_key
 from neuron_mixtral.serving.openai import ChatCall, CompletionCall
-from neuron_mixtral.serving.service import Refusal, Service
-from neuron_mixtral.serving.tgi import TgiGenerateCall, TgiStreamCall
+from neuron_mixtral.serving.service import Service
+from neuron_mixtral.serving.tgi import DIALECTS, TgiGenerateCall, TgiStreamCall
+from neuron_mixtral.serving.wire import encode_json
+from neuron_mixtral.version import __version__
 
-_ROUTES: dict[str, type[Call] | None] = {
-    "/invocations": None,
-    "/": None,
-    "/generate": TgiGenerateCall,
-    "/generate_stream": TgiStreamCall,
-    "/v1/completions": CompletionCall,
-    "/v1/chat/completions": ChatCall,
-}
 # SageMaker allows 100 MB in flight, so payloads of 1 MB allow this many.
 _MAX_CONCURRENT_TRANSFORMS = 100
 
 
 @dataclass
-class _Generation:
+class _Posted:
     """Plain ASGI, since it must watch for a disconnect while it waits."""
 
     service: Service
-    route: type[Call] | None
+    route: Route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await Exchange(self.service, self.route, scope, receive, send).run()
 
 
+def _routes(dialect: str) -> dict[str, Route]:
+    def by_body(body: dict[str, Any]) -> type[Call]:
+        by_key = {"messages": ChatCall, "prompt": CompletionCall}
+        found = (kind for key, kind in by_key.items() if key in body and "inputs" not in body)
+        return next(found, DIALECTS[dialect])
+
+    return {
+        "/invocations": by_body,
+        "/": by_body,
+        "/generate": lambda _: TgiGenerateCall,
+        "/generate_stream": lambda _: TgiStreamCall,
+        "/v1/completions": lambda _: CompletionCall,
+        "/v1/chat/completions": lambda _: ChatCall,
+        "/tokenize": tokenize.choose,
+    }
+
+
 def create_app(service: Service) -> FastAPI:
     app, started = FastAPI(openapi_url=None), int(time.time())
-    for path, route in _ROUTES.items():
-        generation: Any = _Generation(service, route)
-        app.add_route(path, generation, methods=["POST"])
+    for path, route in _routes(service.settings.dialect).items():
+        posted: Any = _Posted(service, route)
+        app.add_route(path, posted, methods=["POST"])
 
     async def authorised(request: Request) -> None:
         require_key(service.settings.api_key, request)
@@ -52,6 +67,7 @@ def create_app(service: Service) -> FastAPI:
         return Response(body, refusal.status, media_type="application/json")
 
     @app.api_route("/ping", methods=["GET", "POST"])
+    @app.get("/health")
     async def ping() -> Response:
         try:
             service.available()
@@ -72,10 +88,37 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models", dependencies=[Depends(authorised)])
     async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(service.available().served.name)]}
+
+    @app.get("/v1/models/{name:path}", dependencies=[Depends(authorised)])
+    async def model(name: str) -> dict[str, Any]:
         served = service.available().served
-        model = {"id": served.name, "object": "model", "created": started}
-        model |= {"owned_by": "neuron-mixtral", "max_model_len": served.prompts.max_length}
-        return {"object": "list", "data": [model]}
+        if name != served.name:
+            raise Refusal(404, f"the model here is {served.name!r}, not {validation.brief(name)}")
+        card = {"id": served.name, "object": "model", "created": started}
+        return card | {"owned_by": "neuron-mixtral", "max_model_len": served.prompts.max_length}
+
+    @app.get("/info", dependencies=[Depends(authorised)])
+    async def info() -> dict[str, Any]:
+        """In TGI's words."""
+        loaded = service.available()
+        served, max_length = loaded.served, loaded.served.prompts.max_length
+        return {
+            "model_id": served.name,
+            "model_sha": None,
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": loaded.places.capacity,
+            "max_best_of": 1,
+            "max_stop_sequences": MAX_STOPS,
+            "max_input_tokens": min(served.max_prompt_tokens or max_length, max_length - 1),
+            "max_total_tokens": max_length,
+            "validation_workers": offload.THREADS,
+            "max_client_batch_size": min(MAX_SEQUENCES, loaded.places.capacity),
+            "router": "neuron-mixtral",
+            "version": __version__,
+            "sha": None,
+            "docker_label": None,
+        }
 
     @app.get("/metrics", dependencies=[Depends(authorised)])
     async def metrics() -> Response:

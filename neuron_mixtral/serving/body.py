@@ -1,6 +1,5 @@
-"""Reading request bodies: bounded JSON, and objects in which every field must be accounted for."""
+"""The fields of a request body, every one of which must be accounted for."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -8,28 +7,10 @@ from neuron_mixtral.core import validation
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.errors import RequestError
 
-MAX_DEPTH = 32
 # These cost the engine's thread time at every token, so one client could slow all the others.
 MAX_STOPS, MAX_STOP_LENGTH, MAX_ALTERNATIVES = 32, 1024, 20
-
-
-def parse_object(data: bytes | str) -> dict[str, Any]:
-    too_deep = RequestError(f"the body is nested more than {MAX_DEPTH} levels deep")
-    try:
-        body = json.loads(data)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as fault:
-        raise RequestError(f"the body is not valid JSON: {fault}") from None
-    if not isinstance(body, dict):
-        raise RequestError(f"the body must be a JSON object, not {validation.brief(body)}")
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-    if level:
-        raise too_deep
-    return body
+MAX_IDS = 2**18  # of stop ids or biases: more than any vocabulary has
+MAX_SALT_LENGTH = 1024
 
 
 class Fields:
@@ -67,9 +48,16 @@ class Fields:
 
     def sampling(self) -> dict[str, Any]:
         """The `SamplingParams` fields that every dialect spells alike, or nearly."""
-        same = "temperature", "top_p", "min_p", "seed", "logit_bias", "stop_token_ids"
+        for name in ("stop_token_ids", "logit_bias"):
+            if isinstance(ids := self._left.get(name), list | dict) and len(ids) > MAX_IDS:
+                raise RequestError(f"{name} takes up to {MAX_IDS} ids")
+        filters = "temperature", "top_p", "min_p", "typical_p"
         penalties = "repetition_penalty", "presence_penalty", "frequency_penalty"
-        found = {name: self.take(name) for name in (*same, *penalties) if name in self._left}
+        same = *filters, *penalties, "seed", "logit_bias", "stop_token_ids"
+        found = {name: self.take(name) for name in same if name in self._left}
+        if found.get("seed") == -1:  # how vLLM's and llama.cpp's clients ask for a random one
+            del found["seed"]
+        found["cache_salt"] = self.cache_salt()
         found["top_k"] = max(0, self.count("top_k", 0, -1))
         found["ignore_eos"] = self.flag("ignore_eos") | self.flag("ignore_eos_token")
         found["min_new_tokens"] = max(self.count(n, 0, 0) for n in ("min_tokens", "min_new_tokens"))
@@ -78,7 +66,15 @@ class Fields:
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             raise RequestError(f"stop takes up to {MAX_STOPS} strings of {MAX_STOP_LENGTH} letters")
         self.only(skip_special_tokens=(True,), include_stop_str_in_output=(False,))
+        self.only(use_beam_search=(False,), length_penalty=(1,), bad_words=([],))
+        self.ignore("spaces_between_special_tokens")  # no special token is shown
         return found
+
+    def cache_salt(self) -> str | None:
+        salt = self.checked("cache_salt", None, validation.text)
+        if salt and len(salt) > MAX_SALT_LENGTH:
+            raise RequestError(f"cache_salt takes up to {MAX_SALT_LENGTH} letters")
+        return salt
 
     def finish(self) -> None:
         if self._left:

@@ -1,17 +1,22 @@
 """What every dialect provides: a parsed request that knows how to word its own replies."""
 
-import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from neuron_mixtral.core.completion import Piece
 from neuron_mixtral.engine.prompts import Prompts
 from neuron_mixtral.engine.request import Request
 from neuron_mixtral.errors import RequestError
+from neuron_mixtral.serving.offload import checkpoint
+from neuron_mixtral.serving.wire import encode_json
 
 MAX_SEQUENCES = 128  # in one call
+ENTRY_BYTES = 100  # about what a token or an alternative takes, in memory and in a reply
+# How every refusal of a prompt for its length begins.
+_TOO_LONG = re.compile(r"the prompt( has|'s) \d+ (tokens|characters|messages)")
 
 
 @dataclass(frozen=True)
@@ -21,8 +26,10 @@ class Served:
     prompts: Prompts
     name: str
     max_prompt_tokens: int | None
+    lmi_streaming: str = "asked"
 
     def encode(self, prompt: Any, is_chat: bool = False, keep_last: int | None = None) -> list[int]:
+        checkpoint()
         prompts = self.prompts
         ids = prompts.encode_chat(prompt) if is_chat else prompts.encode(prompt, keep_last)
         if self.max_prompt_tokens and len(ids) > self.max_prompt_tokens:
@@ -43,26 +50,38 @@ def require_few(sequences: int) -> None:
         raise RequestError(f"a request may ask for 1 to {MAX_SEQUENCES} answers, not {sequences}")
 
 
-def encode_json(value: Any) -> bytes:
-    """All ASCII, so that no cut in a stream can fall inside a character."""
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
 class Call(ABC):
     dialect: ClassVar[str]
     invalid_status: ClassVar[int]
     is_sse = True  # otherwise a stream is JSON Lines
     stream_end = b""
 
-    def __init__(self, served: Served) -> None:
-        self.served = served
+    def __init__(self, served: Served, is_line: bool = False) -> None:
+        """`is_line` is for a line of a JSON Lines body."""
+        self.served, self.is_line = served, is_line
         self.streams = False
+        self.count = 0  # of answers, known after `read`
         self.requests: list[Request] = []
         self.pieces: list[list[Piece]] = []  # of each request, so far
+        self.kept_bytes = 0  # about what the pieces take
 
-    def parse(self, body: dict[str, Any]) -> None:
-        self.requests = self.read(body)
+    def prepare(self) -> None:
+        """Tokenise the prompts. Apart from `read`, so that a full queue can refuse them first."""
+        self.requests = self._build()
         self.pieces = [[] for _ in self.requests]
+
+    @property
+    def reply_size(self) -> int:
+        """About how many bytes `reply` takes to write."""
+        return self.kept_bytes
+
+    def drop_alternatives(self, index: int) -> int:
+        """Forget those of the newest piece, once they are streamed. Gives the bytes freed."""
+        pieces = self.pieces[index]
+        if freed := ENTRY_BYTES * len(pieces[-1].top_logprobs or ()):
+            pieces[-1] = replace(pieces[-1], top_logprobs=None)
+            self.kept_bytes -= freed
+        return freed
 
     def frame(self, events: Iterable[Any]) -> bytes:
         """Every event ends in a newline, the last one too."""
@@ -70,11 +89,17 @@ class Call(ABC):
         return b"".join(form % encode_json(event) for event in events)
 
     @abstractmethod
-    def read(self, body: dict[str, Any]) -> list[Request]: ...
+    def read(self, body: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _build(self) -> list[Request]: ...
 
     @abstractmethod
     def reply(self) -> Any:
-        """The whole answer. A request that a deadline cut short ends for its length."""
+        """The whole answer, in which a list with an item for each token is an iterator.
+
+        A request that a deadline cut short ends for its length.
+        """
 
     @abstractmethod
     def events(self, index: int) -> list[Any]:
@@ -89,3 +114,29 @@ class Call(ABC):
 
     def stream_error(self, status: int, message: str) -> Any:
         return self.error(status, message)
+
+    @classmethod
+    def refusal(cls, fault: RequestError, served: Served) -> tuple[int, str]:
+        """The status and the message for a bad request."""
+        message, limit = str(fault), served.prompts.max_length
+        if _TOO_LONG.match(message):
+            # Clients know this error by its words, and LiteLLM has others for each provider.
+            message += (
+                f" (length limit exceeded: this model's maximum context length is {limit} tokens, "
+                f"so `inputs` tokens + `max_new_tokens` must be <= {limit})"
+            )
+        return cls.invalid_status, message
+
+
+@dataclass
+class Tally:
+    """What the log says of a body's calls, so that they need not be kept."""
+
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    cut_short: bool = False
+
+    def add(self, call: Call) -> None:
+        self.prompt_tokens += sum(len(request.prompt) for request in call.requests)
+        self.new_tokens += sum(map(len, call.pieces))
+        self.cut_short |= not all(pieces and pieces[-1].finish_reason for pieces in call.pieces)

@@ -25,7 +25,9 @@ _ALIASES = {
     **{name: about.variables for name, about in ABOUT.items()},
 }
 _NOT_FLAGS = {OWN_PREFIX + name for name in ("CACHE", "LIBNRT")}
-_DIALECT_VARIABLES = {"OPTION_TGI_COMPAT", "OPTION_OUTPUT_FORMATTER"}
+_LMI_VARIABLES = {"OPTION_TGI_COMPAT", "OPTION_OUTPUT_FORMATTER", "OPTION_ASYNC_MODE"}
+# In LMI a formatter, and not the request, decides whether a reply is streamed.
+_FORMATTER_STREAMS = {"json": "never", "jsonlines": "always", "sse": "always"}
 _FOREIGN_PREFIXES = "OPTION_", "SM_ON_", "SM_VLLM_", "MAX_BATCH_"
 
 
@@ -34,15 +36,20 @@ def flag_defaults(flags: Iterable[str], environ: Mapping[str, str]) -> dict[str,
     if not environ.get(f"{OWN_PREFIX}API_KEY", "unset").strip():  # a secret that failed to expand
         raise SettingsError(f"{OWN_PREFIX}API_KEY is empty; unset it to serve without a key")
     environ = {name: value.strip() for name, value in environ.items() if value.strip()}
+    is_async = _is_true("OPTION_ASYNC_MODE", environ)
+    if is_async and environ.get("OPTION_ROLLING_BATCH", "").lower() == "disable":
+        del environ["OPTION_ROLLING_BATCH"]  # LMI then leaves continuous batching to its engine
     own = {OWN_PREFIX + flag.upper(): flag for flag in flags}
     found = {flag: environ[name] for name, flag in own.items() if name in environ}
     for flag in _ALIASES.keys() & own.values() - found.keys():
         if value := _aliased(flag, environ):
             found[flag] = value
-    if dialect := _lmi_variant(found.get("dialect"), environ):
-        found["dialect"] = dialect
+    lmi = _lmi_replies(environ, is_async)
+    if lmi and found.get("dialect") in (None, "lmi"):
+        found["dialect"] = lmi.pop("dialect")
+        found = lmi | found
 
-    known = {*own, *_NOT_FLAGS, *_DIALECT_VARIABLES, *" ".join(_ALIASES.values()).split()}
+    known = {*own, *_NOT_FLAGS, *_LMI_VARIABLES, *" ".join(_ALIASES.values()).split()}
     for name in sorted(environ.keys() - known):
         if name.startswith((OWN_PREFIX, *_FOREIGN_PREFIXES)):
             log.warning("%r is set, and has no meaning here", name)
@@ -73,13 +80,21 @@ def _aliased(flag: str, environ: Mapping[str, str]) -> str | None:
     return next(iter(values), None)
 
 
-def _lmi_variant(dialect: str | None, environ: Mapping[str, str]) -> str | None:
-    """Only an LMI user sets these, so they select LMI's replies unless we were told otherwise."""
+def _is_true(name: str, environ: Mapping[str, str]) -> bool:
+    value = environ.get(name, "false")
+    if value.lower() not in ("true", "false"):
+        raise SettingsError(f"{name} must be true or false, not {value!r}")
+    return value.lower() == "true"
+
+
+def _lmi_replies(environ: Mapping[str, str], is_async: bool) -> dict[str, str]:
+    """Only an LMI user sets these variables, so they select LMI's replies."""
     formatter = environ.get("OPTION_OUTPUT_FORMATTER", "").lower()
-    if formatter not in ("", "sse", "json", "jsonlines"):
+    if formatter and formatter not in _FORMATTER_STREAMS:
         raise SettingsError(f"OPTION_OUTPUT_FORMATTER={formatter!r} is not supported")
-    if dialect not in (None, "lmi"):
-        return dialect
-    if environ.get("OPTION_TGI_COMPAT", "").lower() == "true":
-        return "lmi-tgi-compat"
-    return "lmi-sse" if formatter == "sse" else "lmi" if formatter else dialect
+    flags = {"dialect": "lmi-sse" if formatter == "sse" else "lmi"} if formatter else {}
+    if environ.get("OPTION_TGI_COMPAT", "").lower() == "true" and formatter != "jsonlines":
+        flags["dialect"] = "lmi-tgi-compat"
+    if formatter and not is_async:  # LMI's async handler always follows the request
+        flags["lmi_streaming"] = _FORMATTER_STREAMS[formatter]
+    return flags

@@ -3,19 +3,28 @@
 import secrets
 import time
 from abc import abstractmethod
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from neuron_mixtral.core import validation
 from neuron_mixtral.core.completion import Piece
-from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.core.sampling_params import SamplingParams, for_choice
 from neuron_mixtral.engine.request import Request
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.serving.body import MAX_ALTERNATIVES, Fields
-from neuron_mixtral.serving.call import MAX_SEQUENCES, Call, require_few
+from neuron_mixtral.serving.call import MAX_SEQUENCES, Call, Served, require_few
+from neuron_mixtral.serving.offload import checkpoint
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", None: None}
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+# What clients and gateways leave on a message that they send back, and that no template reads.
+_MESSAGE_LABELS = (
+    "id",
+    "status",
+    "refusal",
+    "annotations",
+    "cache_control",
+    "provider_specific_fields",
+)
 
 
 class _OpenAiCall(Call):
@@ -25,36 +34,40 @@ class _OpenAiCall(Call):
     chunk_object: ClassVar[str]
     is_chat: ClassVar[bool]
 
-    def read(self, body: dict[str, Any]) -> list[Request]:
+    def read(self, body: dict[str, Any]) -> None:
         fields = Fields("the body", body)
         self.streams = fields.flag("stream")
         stream_options = Fields("stream_options", fields.take("stream_options"))
         self.streams_usage = stream_options.flag("include_usage")
-        stream_options.only(continuous_usage_stats=(False,))
+        self.usage_in_each = stream_options.flag("continuous_usage_stats") and self.streams_usage
         stream_options.ignore("include_obfuscation")
         stream_options.finish()
         self.choices = fields.count("n", 1, 1, MAX_SEQUENCES)
         fields.only(best_of=(1, self.choices), response_format=({"type": "text"},))
         fields.ignore("model", "user", "metadata", "store", "service_tier")
-        fields.ignore("prompt_cache_key", "safety_identifier")
-        prompts, settings = self._read_own(fields)
-        params = SamplingParams(**{"temperature": 1.0, **fields.sampling(), **settings})
+        fields.ignore("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
+        fields.ignore("safety_identifier", "request_id")
+        fields.only(priority=(0,), return_token_ids=(False,), return_tokens_as_token_ids=(False,))
+        self.prompts, settings = self._read_own(fields)
+        self.params = SamplingParams(**{"temperature": 1.0, **fields.sampling(), **settings})
         fields.finish()
-        require_few(len(prompts) * self.choices)
-
+        self.count = len(self.prompts) * self.choices
+        require_few(self.count)
         self.head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": self.served.name,
         }
-        seed = params.seed  # choices would all be the same if they shared it
-        each = [
-            params if seed is None or not i else replace(params, seed=(seed + i) % 2**64)
-            for i in range(self.choices)
-        ]
-        encoded = [self.served.encode(prompt, self.is_chat) for prompt in prompts]
-        request = self.served.prompts.request
-        return [request(ids, params, self.is_chat) for ids in encoded for params in each]
+
+    def _build(self) -> list[Request]:
+        requests = []
+        for prompt in self.prompts:
+            ids = self.served.encode(prompt, self.is_chat)
+            for index in range(self.choices):
+                checkpoint()
+                params = for_choice(self.params, index)
+                requests.append(self.served.prompts.request(ids, params, self.is_chat))
+        return requests
 
     @abstractmethod
     def _read_own(self, fields: Fields) -> tuple[list[Any], dict[str, Any]]:
@@ -76,7 +89,8 @@ class _OpenAiCall(Call):
         if len(pieces) > 1 and not (newest.text or newest.finish_reason or self._has_logprobs):
             return []
         choices = [self._choice(index, len(pieces) - 1)]
-        return [{**self.head, "object": self.chunk_object, "choices": choices}]
+        usage = _usage(len(self.requests[index].prompt), len(pieces)) if self.usage_in_each else {}
+        return [{**self.head, "object": self.chunk_object, "choices": choices, **usage}]
 
     def closing_events(self) -> list[Any]:
         last = {**self.head, "object": self.chunk_object, "choices": [], **self._usage()}
@@ -89,7 +103,7 @@ class _OpenAiCall(Call):
 
     @property
     def _has_logprobs(self) -> bool:
-        return self.requests[0].sequence.params.logprobs
+        return self.params.logprobs
 
     def _choice(self, index: int, start: int) -> dict[str, Any]:
         pieces = self.pieces[index]
@@ -98,9 +112,12 @@ class _OpenAiCall(Call):
 
     def _usage(self) -> dict[str, Any]:
         prompt = sum(len(request.prompt) for request in self.requests[:: self.choices])
-        new = sum(map(len, self.pieces))
-        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        return {"usage": counts}
+        return _usage(prompt, sum(map(len, self.pieces)))
+
+
+def _usage(prompt: int, new: int) -> dict[str, Any]:
+    counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+    return {"usage": counts}
 
 
 class CompletionCall(_OpenAiCall):
@@ -112,6 +129,7 @@ class CompletionCall(_OpenAiCall):
             raise RequestError('the body needs a "prompt"')
         is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         prompts = prompt if is_batch else [prompt]
+        require_few(len(prompts) * self.choices)
         alternatives, echo = (
             fields.count("logprobs", None, 0, MAX_ALTERNATIVES),
             fields.flag("echo"),
@@ -127,6 +145,10 @@ class CompletionCall(_OpenAiCall):
             "top_logprobs": alternatives or 0,
         }
 
+    @property
+    def reply_size(self) -> int:
+        return super().reply_size + self.choices * sum(map(len, self.echoes))
+
     def _content(self, index: int, start: int) -> dict[str, Any]:
         pieces, offsets = self.pieces[index][start:], []
         text = "" if start else self.echoes[index // self.choices]
@@ -137,10 +159,10 @@ class CompletionCall(_OpenAiCall):
             offsets.append(self.offsets.get(index, 0))
             self.offsets[index] = offsets[-1] + len(piece.text)
         logprobs = {
-            "tokens": [self.served.token_text(piece.token_id) for piece in pieces],
-            "token_logprobs": [piece.logprob for piece in pieces],
-            "top_logprobs": [self._alternatives(piece) for piece in pieces],
-            "text_offset": offsets,
+            "tokens": (self.served.token_text(piece.token_id) for piece in pieces),
+            "token_logprobs": (piece.logprob for piece in pieces),
+            "top_logprobs": map(self._alternatives, pieces),
+            "text_offset": iter(offsets),
         }
         return {"text": text, "logprobs": logprobs}
 
@@ -157,26 +179,23 @@ class ChatCall(_OpenAiCall):
     reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _read_own(self, fields: Fields) -> tuple[list[Any], dict[str, Any]]:
-        messages = fields.take("messages")
-        if not isinstance(messages, list):
-            raise RequestError(f"messages must be a list, not {validation.brief(messages)}")
+        messages = read_messages(fields, self.served)
         logprobs = fields.flag("logprobs")
         alternatives = fields.count("top_logprobs", 0, 0, MAX_ALTERNATIVES)
         if alternatives and not logprobs:
             raise RequestError("top_logprobs needs logprobs to be true")
-        fields.only(tools=([],), tool_choice=("none", "auto"), chat_template_kwargs=({},))
-        fields.only(add_generation_prompt=(True,), continue_final_message=(False,))
-        fields.only(add_special_tokens=(False,), echo=(False,))
-        fields.ignore("parallel_tool_calls")
+        fields.only(echo=(False,), modalities=(["text"],), safe_prompt=(False,))
+        fields.only(reasoning_effort=("none",), verbosity=("medium",))
+        fields.ignore("parallel_tool_calls", "prediction")  # a prediction only saves time
         limit = fields.count("max_completion_tokens", fields.count("max_tokens", None, 1), 1)
         settings = {"max_new_tokens": limit, "logprobs": logprobs, "top_logprobs": alternatives}
-        return [[_plain_message(message) for message in messages]], settings
+        return [messages], settings
 
     def _content(self, index: int, start: int) -> dict[str, Any]:
         pieces = self.pieces[index][start:]
         message = {} if start else {"role": "assistant"}
         message["content"] = "".join(piece.text for piece in pieces)
-        logprobs = {"content": list(map(self._logprobs, pieces))} if self._has_logprobs else None
+        logprobs = {"content": map(self._logprobs, pieces)} if self._has_logprobs else None
         return {"delta" if self.streams else "message": message, "logprobs": logprobs}
 
     def _logprobs(self, piece: Piece) -> dict[str, Any]:
@@ -188,10 +207,29 @@ class ChatCall(_OpenAiCall):
         return {**entry(piece.token_id, piece.logprob), "top_logprobs": top}
 
 
+def read_messages(fields: Fields, served: Served) -> list[dict[str, Any]]:
+    """Takes the fields that decide a chat's prompt."""
+    messages, max_length = fields.take("messages"), served.prompts.max_length
+    if not isinstance(messages, list):
+        raise RequestError(f"messages must be a list, not {validation.brief(messages)}")
+    if len(messages) > max_length:
+        raise RequestError(
+            f"the prompt has {len(messages)} messages, but max_length is {max_length} tokens"
+        )
+    fields.only(tools=([],), tool_choice=("none", "auto"), chat_template_kwargs=({},))
+    fields.only(functions=([],), function_call=("none", "auto"))
+    fields.only(add_generation_prompt=(True,), continue_final_message=(False,))
+    fields.only(add_special_tokens=(False,))
+    return [_plain_message(message) for message in messages]
+
+
 def _plain_message(message: Any) -> dict[str, Any]:
+    checkpoint()
     fields = Fields("a message", message)
-    role, content, name = fields.take("role"), fields.take("content"), fields.take("name")
-    fields.only(tool_calls=([],), annotations=([],))
+    role, content = fields.take("role"), fields.take("content")
+    for_template = {key: fields.take(key) for key in ("name", "reasoning_content", "reasoning")}
+    fields.ignore(*_MESSAGE_LABELS)
+    fields.only(tool_calls=([],), prefix=(False,))
     fields.finish()
     if isinstance(content, list):
         parts = [Fields("a part of a message", part) for part in content]
@@ -200,4 +238,4 @@ def _plain_message(message: Any) -> dict[str, Any]:
         texts = [validation.text(RequestError, "a part's text", p.take("text")) for p in parts]
         content = "\n".join(texts)
     plain = {"role": "system" if role == "developer" else role, "content": content}
-    return plain if name is None else {**plain, "name": name}
+    return plain | {key: value for key, value in for_template.items() if value is not None}

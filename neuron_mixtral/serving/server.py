@@ -1,5 +1,6 @@
 """The server's life: listen, load, warm up, watch the engine, and drain."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -9,14 +10,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing, redirect_stderr, suppress
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
 from neuron_mixtral.errors import BackendError, RequestError, SettingsError
 from neuron_mixtral.serving.app import create_app
-from neuron_mixtral.serving.call import Served
+from neuron_mixtral.serving.background_output import never_blocking
 from neuron_mixtral.serving.exchange import request_log
 from neuron_mixtral.serving.service import Model, Service
 from neuron_mixtral.serving.settings import ServerSettings
@@ -32,13 +33,32 @@ _POLL_SECONDS = 0.1
 _SWITCH_SECONDS = 0.0005
 # Longer than a load balancer keeps an idle connection, so that it is never ours that closes one.
 _KEEP_ALIVE_SECONDS = 75
+_LAST_WORDS_SECONDS = 1  # for clients to read what is left, once the server stops
+
+
+class _Http(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Hang up on stalled clients, so that their requests end as any disconnect does."""
+        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) -> None:
     """Returns after SIGTERM. /ping answers 503 from the start until the model is warm."""
-    request_log.addHandler(logging.StreamHandler(sys.stdout))
-    request_log.setLevel(logging.INFO)
-    request_log.propagate = False
+    with never_blocking(sys.stdout) as out, never_blocking(sys.stderr) as err, redirect_stderr(err):
+        request_log.addHandler(logging.StreamHandler(out))
+        request_log.setLevel(logging.INFO)
+        request_log.propagate = False
+        session = _serve(settings, name, load)
+    if not session.worker.stopped:  # Python's own exit would wait for that step
+        os._exit(1)
+
+
+def _serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) -> "Session":
     service, listener = Service(settings), _listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -49,9 +69,8 @@ def serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) ->
         lifespan="off",
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=1,
     )
-    http = uvicorn.Server(config)
+    http = _Http(config)
     thread = threading.Thread(target=http.run, args=[[listener]], name="http", daemon=True)
     thread.start()
     log.info("Listening on %s", address)
@@ -60,17 +79,12 @@ def serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) ->
     try:
         with closing(load()) as session:
             _warm_up(session)
-            served = Served(
-                session.prompts, settings.model_name or name, settings.max_prompt_tokens
-            )
             service.metrics.engine = session.worker.engine
-            _run(service, Model(session.worker, served, session.layout.settings.slots), address)
+            _run(service, Model.of(session, settings, name), address)
     finally:
         http.should_exit = True
-        thread.join(2)
-    if not session.worker.stopped:  # Python's own exit would wait for that step
-        sys.stdout.flush()
-        os._exit(1)
+        thread.join(_LAST_WORDS_SECONDS + 2)
+    return session
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -3,25 +3,25 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from neuron_mixtral.core.completion import Piece
 from neuron_mixtral.engine.request import Event, Request
 from neuron_mixtral.engine.worker import Worker
-from neuron_mixtral.errors import NeuronMixtralError, RequestError
-from neuron_mixtral.serving.call import Call, Served
+from neuron_mixtral.errors import NeuronMixtralError
+from neuron_mixtral.serving import offload, wire
+from neuron_mixtral.serving.admission import Claim, Places, Refusal
+from neuron_mixtral.serving.call import ENTRY_BYTES, MAX_SEQUENCES, Call, Served
 from neuron_mixtral.serving.metrics import Metrics
 from neuron_mixtral.serving.settings import ServerSettings
 
+if TYPE_CHECKING:
+    from neuron_mixtral.engine.session import Session
 
-class Refusal(NeuronMixtralError):
-    """An error with an HTTP status of its own."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+_PIECES_A_TURN = 16  # of one call, before the event loop serves the others
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class Model:
     worker: Worker
     served: Served
     slots: int
+    places: Places
+
+    @staticmethod
+    def of(session: "Session", settings: ServerSettings, name: str) -> "Model":
+        name, slots = settings.model_name or name, session.layout.settings.slots
+        served = Served(session.prompts, name, settings.max_prompt_tokens, settings.lmi_streaming)
+        return Model(session.worker, served, slots, Places(slots, settings.max_queue))
 
 
 class Service:
@@ -37,7 +44,7 @@ class Service:
         self.model: Model | None = None  # once it is loaded and warm
         self.draining = False
         self.open_exchanges = 0
-        self._outbox: deque[tuple[asyncio.Queue, int, Event]] = deque()
+        self._outbox: deque[tuple[Callable[[Request, Event], None], Request, Event]] = deque()
         self._wake_pending = False
 
     def available(self) -> Model:
@@ -49,58 +56,78 @@ class Service:
             raise Refusal(503, "the server is shutting down")
         return self.model
 
-    def require_room(self, sequences: int) -> None:
-        assert self.model
-        capacity = self.model.slots + self.settings.max_queue
-        if sequences > capacity:
-            raise RequestError(f"{sequences} answers are more than the {capacity} that can wait")
-        if self.model.worker.unfinished + sequences > capacity:
-            raise Refusal(429, f"the queue is full: {self.settings.max_queue} requests can wait")
+    async def complete(
+        self, call: Call, claim: Claim, deadline: float | None, width: int = MAX_SEQUENCES
+    ) -> list[bytes]:
+        """The reply, once its answers end or the loop's clock reaches `deadline`.
 
-    async def complete(self, call: Call, deadline: float | None) -> None:
-        """Fill in `call.pieces`, until the answers end or the loop's clock reaches `deadline`."""
+        The engine gets `width` of the answers at a time.
+        """
         try:
             async with asyncio.timeout_at(deadline):
-                with self.running(call) as updates:
-                    async for _ in updates:
-                        pass
+                for start in range(0, len(call.requests), width):
+                    with self.running(call, claim, slice(start, start + width)) as updates:
+                        async for _ in updates:
+                            pass
         except TimeoutError:
             if not any(call.pieces):  # an empty answer would hide the overload
                 raise Refusal(429, "the deadline passed before the first token") from None
+        return await offload.run(call.reply_size, lambda: wire.encode_line(call.reply()))
 
     @contextmanager
-    def running(self, call: Call) -> Iterator[AsyncIterator[int]]:
+    def running(
+        self, call: Call, claim: Claim, part: slice = slice(None)
+    ) -> Iterator[AsyncIterator[int]]:
         """Gives the index of each request that has a new piece. Leaving frees the slots."""
         assert self.model
+        worker, requests = self.model.worker, call.requests[part]
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event]]()
         indices = {request: index for index, request in enumerate(call.requests)}
 
+        def receive(request: Request, event: Event) -> None:
+            # Counted on arrival, since the reader of the inbox may be stuck on a slow client.
+            if isinstance(event, Piece):
+                size = ENTRY_BYTES * (1 + len(event.top_logprobs or ()))
+                call.kept_bytes += size
+                try:
+                    claim.keep(size)
+                except Refusal as refusal:
+                    worker.cancel(requests)
+                    event = refusal
+            inbox.put_nowait((indices[request], event))
+
         def listen(request: Request, event: Event) -> None:
             # One wake-up for a whole step: each is a system call that gives up the GIL.
-            self._outbox.append((inbox, indices[request], event))
+            self._outbox.append((receive, request, event))
             if not self._wake_pending:
                 self._wake_pending = True
                 loop.call_soon_threadsafe(self._distribute)
 
         try:
-            self.model.worker.submit(call.requests, listen)
-            self.metrics.prompt_tokens.inc(sum(len(request.prompt) for request in call.requests))
-            yield self._updates(call, inbox)
+            worker.submit(requests, listen)
+            self.metrics.prompt_tokens.inc(sum(len(request.prompt) for request in requests))
+            yield self._updates(call, inbox, len(requests))
         finally:
-            self.model.worker.cancel(call.requests)
+            worker.cancel(requests)
 
     def _distribute(self) -> None:
         self._wake_pending = False
-        while self._outbox:
-            inbox, index, event = self._outbox.popleft()
-            inbox.put_nowait((index, event))
+        for _ in range(len(self._outbox)):
+            receive, request, event = self._outbox.popleft()
+            receive(request, event)
 
-    async def _updates(self, call: Call, inbox: asyncio.Queue) -> AsyncIterator[int]:
-        metrics, unfinished = self.metrics, len(call.requests)
-        latest = [time.monotonic()] * unfinished
+    async def _updates(
+        self, call: Call, inbox: asyncio.Queue, unfinished: int
+    ) -> AsyncIterator[int]:
+        metrics, latest = self.metrics, [time.monotonic()] * len(call.requests)
+        taken = 0
         while unfinished:
+            if (taken := taken + 1) % _PIECES_A_TURN == 0:
+                await asyncio.sleep(0)  # `get` does not yield while there is a backlog
             index, event = await inbox.get()
-            if not isinstance(event, Piece):
+            if isinstance(event, Refusal):
+                raise event
+            if isinstance(event, NeuronMixtralError):
                 raise Refusal(503 if self.draining else 500, str(event))
             now, pieces = time.monotonic(), call.pieces[index]
             (metrics.between_tokens if pieces else metrics.first_token).observe(now - latest[index])

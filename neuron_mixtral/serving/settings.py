@@ -1,5 +1,6 @@
 """The server's own options. Each is a flag of `serve`."""
 
+import logging
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,7 +9,10 @@ from typer import Option
 from neuron_mixtral.core import validation
 from neuron_mixtral.errors import SettingsError
 
+log = logging.getLogger(__name__)
+
 DIALECT_NAMES = "tgi", "lmi", "lmi-sse", "lmi-tgi-compat"
+_LMI_STREAMING = "asked", "always", "never"
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,22 @@ class ServerSettings:
     allow_compile: Annotated[
         bool, Option("--allow-compile", help="On Neuron, compile a checkpoint before serving.")
     ] = False
+    max_reply_bytes: Annotated[
+        int, Option(min=1, help="The most of one reply that is held in memory.")
+    ] = 256 * 2**20
+    client_timeout: Annotated[
+        float, Option(help="Seconds that a client may stall while it sends or reads.")
+    ] = 60
+    lmi_streaming: Annotated[
+        str, Option(help="When an LMI dialect streams: asked, always or never.")
+    ] = "asked"
 
     def __post_init__(self) -> None:
         validation.choice(SettingsError, "dialect", self.dialect, DIALECT_NAMES)
+        validation.choice(SettingsError, "lmi_streaming", self.lmi_streaming, _LMI_STREAMING)
+        if self.lmi_streaming != "asked" and self.dialect == "tgi":
+            log.warning("lmi_streaming has no effect on the tgi dialect")
+        validation.number(SettingsError, "client_timeout", self.client_timeout, 0.001)
         validation.number(SettingsError, "grace", self.grace, 0)
         validation.number(SettingsError, "step_timeout", self.step_timeout, 0.001)
         if self.deadline is not None:

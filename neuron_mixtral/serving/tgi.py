@@ -10,6 +10,7 @@ from neuron_mixtral.engine.request import Request
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.serving.body import MAX_ALTERNATIVES, Fields
 from neuron_mixtral.serving.call import Call, require_few
+from neuron_mixtral.serving.offload import checkpoint
 
 _FINISH_REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length"}
 _ERROR_TYPES = {401: "unauthorized", 429: "overloaded"}
@@ -19,39 +20,56 @@ class TgiCall(Call):
     dialect, invalid_status = "tgi", 422
     default_max_new_tokens: ClassVar[int | None] = None
     default_full_text, in_array, always_streams = True, True, False
+    default_details = False
 
-    def read(self, body: dict[str, Any]) -> list[Request]:
+    def read(self, body: dict[str, Any]) -> None:
         top = Fields("the body", body)
         inputs, given = top.take("inputs"), top.take("parameters")
         if inputs is None:
             raise RequestError('the body needs "inputs", "prompt" or "messages"')
         fields = Fields("parameters", given)
-        self.streams = top.flag("stream") | fields.flag("stream") | self.always_streams
+        is_asked = top.flag("stream") | fields.flag("stream")
+        salt = top.cache_salt()
         top.ignore("options", "model")
         top.finish()
 
         self.is_list = isinstance(inputs, list)
         self.texts = inputs if self.is_list else [inputs]
-        require_few(len(self.texts))
+        self.count = len(self.texts)
+        require_few(self.count)
+        self.streams = self._streams(is_asked)
         if self.streams and len(self.texts) > 1:
             raise RequestError("stream takes one input, not a list")
         self.full_text = fields.flag("return_full_text", self.default_full_text)
-        self.details = fields.flag("details")
-        truncate = fields.count("truncate", None, 1)
-        params = self._params(fields, is_bare=given is None)
-        texts = [validation.text(RequestError, "inputs", text) for text in self.texts]
-        encoded = [self.served.encode(text, keep_last=truncate) for text in texts]
-        return [self.served.prompts.request(ids, params) for ids in encoded]
+        self.details = fields.flag("details", self.default_details)
+        self.truncate = fields.count("truncate", None, 1)
+        self.params = self._params(fields, salt, is_bare=given is None)
 
-    def _params(self, fields: Fields, is_bare: bool) -> SamplingParams:
+    def _build(self) -> list[Request]:
+        requests = []
+        for text in self.texts:
+            validation.text(RequestError, "inputs", text)
+            ids = self.served.encode(text, keep_last=self.truncate)
+            requests.append(self.served.prompts.request(ids, self.params))
+        return requests
+
+    def _streams(self, is_asked: bool) -> bool:
+        return is_asked or self.always_streams
+
+    def _params(self, fields: Fields, salt: str | None, is_bare: bool) -> SamplingParams:
         do_sample = fields.checked("do_sample", None, validation.boolean)
         settings = fields.sampling()
+        if settings["cache_salt"] is None:
+            settings["cache_salt"] = salt
+        elif salt not in (None, settings["cache_salt"]):
+            raise RequestError("cache_salt differs between the body and its parameters")
         settings["max_new_tokens"] = fields.count("max_new_tokens", self.default_max_new_tokens, 1)
         settings["top_logprobs"] = fields.count("top_n_tokens", 0, 0, MAX_ALTERNATIVES)
-        fields.only(best_of=(1,), n=(1,), num_beams=(1,), typical_p=(1,))
+        fields.only(best_of=(1,), n=(1,), num_beams=(1,))
         fields.only(decoder_input_details=(False,), watermark=(False,))
         fields.finish()
         asked = SamplingParams(**settings, logprobs=self.details or self.streams)
+        checkpoint()
         if self._samples(asked, do_sample, is_bare):
             return replace(asked, do_sample=True)
         return replace(asked, temperature=0)
@@ -59,7 +77,11 @@ class TgiCall(Call):
     def _samples(self, asked: SamplingParams, do_sample: bool | None, is_bare: bool) -> bool:
         """TGI samples for any setting that would matter, whatever do_sample says."""
         matters = asked.temperature not in (None, 1) or asked.top_k or asked.top_p < 1
-        return bool(do_sample or is_bare or matters or asked.min_p)
+        return bool(do_sample or is_bare or matters or asked.min_p or asked.typical_p < 1)
+
+    @property
+    def reply_size(self) -> int:
+        return super().reply_size + sum(map(len, self.texts))
 
     def reply(self) -> Any:
         replies: list[dict[str, Any]] = []
@@ -67,9 +89,9 @@ class TgiCall(Call):
             replies.append({"generated_text": self._text(index)})
             if self.details:
                 details = {**self._details(index), "prefill": []}
-                details["tokens"] = [self._token(piece) for piece in pieces]
-                if self.requests[index].sequence.params.top_logprobs:
-                    details["top_tokens"] = [self._top_tokens(piece) for piece in pieces]
+                details["tokens"] = map(self._token, pieces)
+                if self.params.top_logprobs:
+                    details["top_tokens"] = map(self._top_tokens, pieces)
                 replies[-1]["details"] = details
         return replies if self.in_array or self.is_list else replies[0]
 
@@ -133,6 +155,12 @@ class LmiCall(TgiCall):
     default_max_new_tokens = 30
     default_full_text, in_array, is_sse = False, False, False
 
+    def _streams(self, is_asked: bool) -> bool:
+        """An LMI server with an output formatter overrules the request."""
+        if self.served.lmi_streaming == "always":
+            return is_asked or not (self.is_line or self.is_list)
+        return is_asked and self.served.lmi_streaming != "never"
+
     def _samples(self, asked: SamplingParams, do_sample: bool | None, is_bare: bool) -> bool:
         """In LMI an explicit false overrules the other settings."""
         return sampling_temperature(asked) > 0 if do_sample is None else do_sample
@@ -172,7 +200,7 @@ class LmiSseCall(LmiCall):
 class LmiTgiCompatCall(LmiSseCall):
     """LMI with OPTION_TGI_COMPAT=true."""
 
-    in_array = True
+    in_array, default_details = True, True
 
 
 DIALECTS: dict[str, type[TgiCall]] = {
