@@ -6,23 +6,34 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+JSON, JSON_LINES = "application/json", "application/jsonlines"
 
 
-async def send(url: str, body: bytes | None, path: str = "/invocations") -> Any:
+async def send(url: str, body: bytes | None, path: str = "/invocations", kind: str = JSON) -> Any:
     """Gives the connection's reader and writer. HTTP/1.0, so a reply ends with its connection."""
     host, port = url.removeprefix("http://").split(":")
     reader, writer = await asyncio.open_connection(host, int(port))
-    head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.0\r\n"
+    head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.0\r\nContent-Type: {kind}\r\n"
     writer.write(f"{head}Content-Length: {len(body or b'')}\r\n\r\n".encode() + (body or b""))
     return reader, writer
 
 
-async def fetch(url: str, body: Any, path: str = "/invocations") -> tuple[int, bytes]:
+async def fetch(
+    url: str, body: Any, path: str = "/invocations", kind: str = JSON
+) -> tuple[int, bytes]:
     data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-    reader, writer = await send(url, data, path)
+    reader, writer = await send(url, data, path, kind)
     head, _, content = (await reader.read()).partition(b"\r\n\r\n")
     writer.close()
     return int(head.split()[1]), content
+
+
+async def abandon(url: str, body: bytes, seconds: float) -> None:
+    """Send a whole request, and hang up without reading."""
+    _, writer = await send(url, body)
+    await asyncio.sleep(seconds)
+    writer.close()
+    await writer.wait_closed()
 
 
 async def in_turns(clients: int, work: Callable[[T], Awaitable[None]], jobs: Iterable[T]) -> None:

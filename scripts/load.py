@@ -1,8 +1,9 @@
 #!/usr/bin/env python
-"""Starts `serve` on loopback and loads it with good, malformed and disconnecting clients.
+"""Starts `serve` on loopback and loads it with good, malformed, costly and vanishing clients.
 
-Exits with status 1 on a 5xx, a lost or crossed answer, a leaked slot, growing memory or a late
-/ping. With no SOURCE it serves a small random Mixtral with the real tokenizer.
+Exits with status 1 on a 5xx, a lost or crossed answer, work done for a client that left, a leaked
+slot, growing memory or a late /ping. With no SOURCE it serves a small random Mixtral with the real
+tokenizer.
 """
 
 import argparse
@@ -21,13 +22,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from benchmarks import clients
 from benchmarks.workload import sentences
 from tests import models
-from tests.servers import Server, events
+from tests.servers import Server, events, wait_until
 
 DISTINCT = 120
 MALFORMED = [b"{", b"[" * 5000, b"\xff\xfe\x00", b'{"inputs": 7}', b'{"prompt": "\\ud800"}', b""]
 MALFORMED += [b'{"prompt": "a", "top_p": NaN}', b'{"messages": [{}]}', b'{"prompt": [-1]}']
 GROWTH_ALLOWED = 1.05
-PING_SECONDS = 2  # SageMaker's limit
+PING_SECONDS = 0.25
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"prompt": "a", "max_tokens": 500, "min_tokens": 500}
+MANY_STOPS = ENDLESS | {"n": 128, "seed": 1, "stop_token_ids": [n % 100 for n in range(20_000)]}
 
 
 def body_of(index: int, stream: bool) -> dict[str, Any]:
@@ -54,7 +58,21 @@ def text_of(event: Any) -> str:
     )
 
 
-async def load(server: Server, requests: int, count: int) -> dict[str, Any]:
+def costly_bodies(tokens: int) -> list[tuple[bytes, str, int]]:
+    """Bodies that could hold up the others, each with its content type and its right status."""
+    wide = {"messages": HELLO, "n": 30, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    line = json.dumps({"prompt": "a", "n": 19, "max_tokens": 1, "presence_penalty": 1}).encode()
+    return [
+        (json.dumps(wide | {"max_tokens": tokens}).encode(), clients.JSON, 200),
+        (b'{"prompt":[' + b"[]," * 8_000_000 + b"[]]}", clients.JSON, 400),
+        (b'{"prompt":[' + b"5," * 1_000_000 + b"5]}", clients.JSON, 400),
+        (b'{"prompt":"' + b"a, [b] " * 3_000_000 + b'"}', clients.JSON, 400),
+        (b"\n".join([line] * 10), clients.JSON_LINES, 200),
+        (b"\r" * 19_999 + line, clients.JSON_LINES, 200),
+    ]
+
+
+async def load(server: Server, options: argparse.Namespace) -> dict[str, Any]:
     async def ask(index: int, stream: bool) -> tuple[int, str]:
         status, data = await clients.fetch(server.url, body_of(index, stream))
         return status, "".join(map(text_of, events(data))) if status == 200 else ""
@@ -62,6 +80,17 @@ async def load(server: Server, requests: int, count: int) -> dict[str, Any]:
     solo = [await ask(index, False) for index in range(DISTINCT)]
     assert {status for status, _ in solo} == {200}
     outcomes, memory, pings = Counter[str](), [], []
+    costly = costly_bodies(options.wide_tokens)
+
+    async def abandon(body: dict[str, Any], seconds: float) -> None:
+        await clients.abandon(server.url, json.dumps(body).encode(), seconds)
+        outcomes["abandoned"] += 1
+
+    async def all_costly() -> None:
+        await asyncio.gather(*(abandon(MANY_STOPS, 0.02 * n) for n in range(6)))
+        for data, kind, expected in costly:
+            status, _ = await clients.fetch(server.url, data, kind=kind)
+            outcomes["costly" if status == expected else f"wrong: {status}"] += 1
 
     async def one(number: int) -> None:
         generator = random.Random(number)
@@ -70,16 +99,10 @@ async def load(server: Server, requests: int, count: int) -> dict[str, Any]:
             status, _ = await clients.fetch(server.url, generator.choice(MALFORMED))
             outcomes["refused" if 400 <= status < 500 else f"wrong: {status}"] += 1
         elif number % 10 == 7:
-            endless = {"prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": stream}
-            _, writer = await clients.send(server.url, json.dumps(endless).encode())
-            await asyncio.sleep(generator.random() * 0.5)
-            writer.transport.abort()
-            outcomes["disconnected"] += 1
+            await abandon(ENDLESS | {"stream": stream}, generator.random() * 0.1)
         else:
             found = await ask(index, stream)
             outcomes["as when alone" if found == solo[index] else f"wrong: {found[0]}"] += 1
-        if number % (requests // 4) == requests // 4 - 1:
-            memory.append(round(server.metric("process_resident_memory_bytes") / 1e6))
 
     async def ping() -> None:
         while True:
@@ -89,12 +112,19 @@ async def load(server: Server, requests: int, count: int) -> dict[str, Any]:
             await asyncio.sleep(0.05)
 
     pinging = asyncio.create_task(ping())
-    await clients.in_turns(count, one, range(requests))
+    for quarter in range(4):
+        numbers = range(options.requests * quarter // 4, options.requests * (quarter + 1) // 4)
+        beside = [all_costly()] if quarter < options.costly_rounds else []
+        await asyncio.gather(clients.in_turns(options.clients, one, numbers), *beside)
+        await asyncio.to_thread(server.wait_until_idle)  # or else a slot has leaked
+        resident = await asyncio.to_thread(server.metric, "process_resident_memory_bytes")
+        memory.append(round(resident / 1e6))
     assert not pinging.done(), pinging.exception()
-    server.wait_until_idle()  # or else a slot has leaked
+    wait_until(lambda: len(server.log) == DISTINCT + outcomes.total())  # a line for each
     return {
         "outcomes": dict(outcomes),
         "5xx in the log": sum(line["status"] >= 500 for line in server.log),
+        "dropped by the server": sum(line["status"] == 499 for line in server.log),
         "MB at each quarter": memory,
         "slowest ping, s": round(max(pings), 3),
     }
@@ -105,17 +135,21 @@ def main() -> None:
     parser.add_argument("source", nargs="?")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--wide-tokens", type=int, default=400, help="with n=30, 20 alternatives")
+    parser.add_argument("--costly-rounds", type=int, default=4, choices=range(5))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.source is None:
             models.add_mixtral_tokenizer(models.random_model(Path(folder), vocab_size=32000).path)
-        with Server(options.source or folder, "--batch-size", 8, "--max-length", 512) as server:
-            found = asyncio.run(load(server, options.requests, options.clients))
+        flags = "--batch-size", 8, "--max-length", 512, "--max-queue", 1024
+        with Server(options.source or folder, *flags) as server:
+            found = asyncio.run(load(server, options))
     print(json.dumps(found))
     memory = found["MB at each quarter"]
     sys.exit(
         any(outcome.startswith("wrong") for outcome in found["outcomes"])
         or found["5xx in the log"] > 0
+        or found["dropped by the server"] != found["outcomes"]["abandoned"]
         or memory[-1] > GROWTH_ALLOWED * memory[0]
         or found["slowest ping, s"] > PING_SECONDS
     )
