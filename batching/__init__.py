@@ -1,1 +1,1 @@
-"""Which tokens run in which step. No tensors here: only lengths, slots and lists of ids."""
+"""Which tokens run in which step. No tensors here: only lengths, pages and lists of ids."""

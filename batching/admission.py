@@ -4,7 +4,7 @@ from typing import Protocol
 
 
 class Admission(Protocol):
-    def room(self, running: int, slots: int) -> int:
+    def room(self, running: int, seats: int) -> int:
         """How many waiting requests may join now."""
         ...
 
@@ -13,12 +13,12 @@ class Admission(Protocol):
 
 
 class Continuous:
-    """A request joins as soon as a slot is free."""
+    """A request joins as soon as a seat is free."""
 
     interleaves = True
 
-    def room(self, running: int, slots: int) -> int:
-        return slots - running
+    def room(self, running: int, seats: int) -> int:
+        return seats - running
 
 
 class Static:
@@ -26,8 +26,8 @@ class Static:
 
     interleaves = False
 
-    def room(self, running: int, slots: int) -> int:
-        return 0 if running else slots
+    def room(self, running: int, seats: int) -> int:
+        return 0 if running else seats
 
 
 ADMISSIONS: dict[str, Admission] = {"continuous": Continuous(), "static": Static()}

@@ -1,39 +1,81 @@
-"""Which graphs to compile, and which of them runs a step."""
+"""Which graphs to compile. The list is short, as each takes minutes."""
 
-from collections.abc import Sequence
+import math
+from typing import NamedTuple
 
-from neuron_mixtral.core.settings import Settings
-from neuron_mixtral.core.step import Bucket, Row
+from neuron_mixtral.core.settings import Settings, ceil_div
+from neuron_mixtral.core.step import Bucket, Lane
 
 # Below about this many tokens a step is bound by reading the weights, so a narrower graph
 # would be no faster.
 NARROW_WIDTH = 128
+# A prompt lane scores every token against every cell that it reads. This bounds their product in
+# the graph for the longest prompts, and so the memory that their scores take.
+_MOST_SCORES = 512 * 32768
+_SHARING = 2  # the largest decode lane has room for every page to have so many owners
 
 
-def bucket_list(settings: Settings, ring: int) -> list[Bucket]:
-    """A short list, as each graph takes minutes to compile.
+class Typical(NamedTuple):
+    """What a decoding row attends to, on average."""
 
-    Every batch size decodes at every context. Prompts go in one row at a time: by whole chunks at
-    every context, and by one narrower graph that suits short prompts.
+    tokens: int
+    own_tokens: int  # those that no other row shares
+
+
+def bucket_list(
+    settings: Settings, window: int | None, typical: Typical | None = None
+) -> list[Bucket]:
+    """Every batch size decodes at every length, and prompts join the largest batch.
+
+    Where a `typical` row is known, graphs are cut to that instead of
+    to the longest length, and two more catch what exceeds it. A smaller batch size or length adds
+    graphs of its own, and changes no other.
     """
-    contexts = sorted({min(length, ring) for length in settings.max_length})
-    buckets = {Bucket(batch, 1, context) for batch in settings.batch_size for context in contexts}
-    if settings.chunk_size > 1:
-        buckets |= {Bucket(1, settings.chunk_size, context) for context in contexts}
-    if settings.chunk_size >= 2 * NARROW_WIDTH:
-        buckets.add(Bucket(1, max(NARROW_WIDTH, settings.chunk_size // 4), contexts[0]))
-    return sorted(buckets, key=_cost)
+    size, rows, chunk = settings.page_size, settings.max_running, settings.chunk_size
+    # Rows that share pages list more than the pool has.
+    listed = settings.pages * typical.tokens // typical.own_tokens if typical else settings.pages
+    most_pages = max(listed, _SHARING * settings.pages)
+
+    def decode(batch: int, pages: int) -> Lane:
+        if settings.whole_slots:  # a page for each row
+            batch = min(batch, settings.pages)
+        return Lane(batch, 1, size * min(pages, batch * settings.span(window), most_pages))
+
+    def prompt(width: int, pages: int) -> Lane:
+        count = min(rows, width, max(8, width // 32))
+        return Lane(count, width, size * min(pages, count * settings.span(window), settings.pages))
+
+    *shorter, longest = spans = [settings.span(window, length) for length in settings.max_length]
+    buckets = set()
+    for span in spans if typical is None or settings.whole_slots else shorter:
+        buckets |= {Bucket(decode(batch, batch * span)) for batch in settings.batch_size}
+        buckets.add(Bucket(decode(rows, rows * span), prompt(chunk, span)))
+    if typical is None or settings.whole_slots:
+        if chunk >= 2 * NARROW_WIDTH:
+            narrow = prompt(max(NARROW_WIDTH, chunk // 4), spans[0])
+            buckets.add(Bucket(decode(rows, rows * spans[0]), narrow))
+        return sorted(buckets, key=_order)
+
+    def usual(batch: int) -> Lane:
+        """A few rows stray far from the mean, and many do not."""
+        pages = math.ceil((batch + 2 * math.sqrt(batch)) * settings.span(window, typical.tokens))
+        pages = max(pages, longest if batch > 1 else 0)
+        return decode(batch, min(pages, listed))
+
+    history = min(longest, ceil_div(4 * typical.tokens, size))
+    buckets |= {Bucket(usual(batch)) for batch in settings.batch_size}
+    buckets.add(Bucket(usual(rows), prompt(chunk, history)))
+    if (half := (rows + chunk) // 2 - rows) >= NARROW_WIDTH:
+        buckets.add(Bucket(usual(rows), prompt(half, history)))
+    everything = decode(rows, max(listed, _SHARING * usual(rows).context // size))
+    long = prompt(min(chunk, max(NARROW_WIDTH, _MOST_SCORES // (longest * size))), longest)
+    buckets |= {Bucket(everything), Bucket(everything, long)}
+    if (few := rows // 8) >= 4:  # for light load
+        widths = {min(chunk, total - few) for total in (2 * NARROW_WIDTH, 8 * NARROW_WIDTH)}
+        lanes = [long, *(prompt(width, history) for width in widths if width > 0)]
+        buckets |= {Bucket(usual(few), lane) for lane in lanes}
+    return sorted(buckets, key=_order)
 
 
-def fit(buckets: Sequence[Bucket], rows: Sequence[Row], ring: int) -> Bucket:
-    """The cheapest bucket that holds `rows`. A row that has wrapped needs the whole ring."""
-    width = max(len(row.tokens) for row in rows)
-    context = min(ring, max(row.start for row in rows))
-    return min(
-        (b for b in buckets if b.batch >= len(rows) and b.width >= width and b.context >= context),
-        key=_cost,
-    )
-
-
-def _cost(bucket: Bucket) -> tuple[int, int, int]:
-    return bucket.width, bucket.batch, bucket.context
+def _order(bucket: Bucket) -> tuple[int, Bucket]:
+    return bucket.prompt.width, bucket

@@ -25,8 +25,19 @@ class Sequence:
         self.max_tokens = min(max_length, len(prompt) + (params.max_new_tokens or max_length))
         self.num_computed = 0  # in the cache, or in a step that has been launched
         self.num_awaited = 0  # tokens that launched steps will produce
-        self.slot: int | None = None
+        self.num_cached: int | None = None  # found in shared pages when it first ran
+        self.id = 0  # in order of arrival
+        self.admitted_at: int | None = None  # the step that gave it pages, while it has them
         self.finished = False
+
+        # The pool keeps these.
+        self.pages: tuple[int, ...] = ()
+        self.first_page = 0  # pages before this one are behind the window, and were let go
+        self.num_covered = 0  # the position at which its pages end
+        self.page_names: list[bytes] = []
+        self.num_named = 0  # pages that others may have found
+        self.awaited_name = b""  # of a page that another sequence is computing for it
+        self.next_advance = 0  # until so many tokens are computed, the pool has nothing to do
 
         self.endings = endings  # the tokens that end it. Shared, so never changed
         self.seed = secrets.randbits(63) if params.seed is None else params.seed
@@ -43,8 +54,13 @@ class Sequence:
 
     @property
     def backlog(self) -> int:
-        """Tokens to compute, counting one that is still on its way, unless that is the last."""
-        return self.num_expected - self.num_computed if self.num_expected < self.max_tokens else 0
+        """How many tokens steps have still to compute: many in a prompt, and one when decoding.
+
+        That one may be a token that a step in flight has yet to draw. The answer's last token
+        needs no step of its own, so once that is on its way the backlog is 0.
+        """
+        expected = len(self.tokens) + self.num_awaited
+        return expected - self.num_computed if expected < self.max_tokens else 0
 
     def must_continue(self, position: int) -> bool:
         return position - self.num_prompt < self.params.min_new_tokens

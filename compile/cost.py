@@ -1,6 +1,6 @@
 """What a graph makes one core do, counted from its HLO. A model: the compiler may do otherwise.
 
-Bytes of device memory:
+`Work` gives its price in seconds. `Cost` gives totals, with these bytes of device memory:
 - a gather or slice of a parameter that feeds a product costs its own size, read once;
 - any other use of a parameter costs the whole of it, once;
 - a scatter into an aliased parameter costs its update;
@@ -9,17 +9,19 @@ The upper bound also makes every gather and dynamic slice a copy: a write and a 
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from neuron_mixtral.compile import hlo, rules
 from neuron_mixtral.compile.hlo import Message
 from neuron_mixtral.core.graph import Graph
-from neuron_mixtral.core.hardware import Chip
+from neuron_mixtral.core.hardware import RING_BYTES_PER_SECOND, Chip, Efficiency
 
 # A third of a NeuronCore-v2's 24 MiB buffer, so that two operands and a result fit together.
 ON_CHIP_BYTES = 8 * 2**20
+INSTRUCTION_LIMIT = 5_000_000  # neuronx-cc's, for one graph
 # These change how values are addressed or read, and store nothing.
 _VIEWS = {"reshape", "transpose", "broadcast", "convert", "get-tuple-element"}
 _COPIES = {"gather", "dynamic-slice"}
@@ -35,9 +37,106 @@ class Cost:
     collective_bytes: int
     host_bytes: int
 
-    def seconds(self, chip: Chip) -> float:
-        """The roofline, with collectives free and reading hidden behind arithmetic."""
-        return max(self.memory_bytes / chip.bandwidth, self.operations / chip.operations)
+
+class Product(NamedTuple):
+    """So many products of an [m, k] matrix and a [k, n] one, with m <= n."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    stored_bytes: int  # of the operands that are weights or cache
+    is_converted: bool  # whether those are stored in another type than they are multiplied in
+
+    @staticmethod
+    def of(
+        batch: int, m: int, k: int, n: int, stored_bytes: int = 0, is_converted: bool = False
+    ) -> "Product":
+        return Product(batch, min(m, n), k, max(m, n), stored_bytes, is_converted)
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.k * self.n
+
+    @property
+    def instructions(self) -> int:
+        """A rough count. The tensor engine loads a tile of 128 x 128, then multiplies it by up to
+        512 columns. Each tile of results is moved out and worked on, and stored operands are
+        fetched, and converted, in pieces of the same size."""
+        results = min(
+            math.ceil(a / 128) * math.ceil(b / 512) for a, b in ((self.m, self.n), (self.n, self.m))
+        )
+        fetched = math.ceil(self.stored_bytes / (2 * 128 * 512)) * (4 if self.is_converted else 1)
+        return self.batch * results * (2 * math.ceil(self.k / 128) + 2) + fetched
+
+
+class Collective(NamedTuple):
+    opcode: str
+    nbytes: int  # of its result
+    ranks: int
+
+    @property
+    def ring_bytes(self) -> float:
+        """What each rank sends. A sum goes round the ring twice."""
+        return self.nbytes * (self.ranks - 1) / self.ranks * (1 + (self.opcode == "all-reduce"))
+
+
+class Work(NamedTuple):
+    """What a step's price counts. Elementwise work on activations is free."""
+
+    products: Counter[Product]
+    collectives: Counter[Collective]
+
+    @property
+    def instructions(self) -> int:
+        return sum(product.instructions * count for product, count in self.products.items())
+
+    def floor(self, chip: Chip) -> float:
+        """The least seconds that it can take."""
+        return self.seconds(chip, Efficiency())
+
+    def expected(self, chip: Chip) -> float:
+        return self.seconds(chip, chip.efficiency)
+
+    def seconds(self, chip: Chip, reached: Efficiency) -> float:
+        """Each product takes the longer of its arithmetic and its reading."""
+        rate, bandwidth = chip.operations * reached.arithmetic, chip.bandwidth * reached.memory
+        total = reached.step_seconds
+        for product, count in self.products.items():
+            total += count * max(product.operations / rate, product.stored_bytes / bandwidth)
+        for each, count in self.collectives.items():
+            total += count * (reached.collective_seconds + each.ring_bytes / RING_BYTES_PER_SECOND)
+        return total
+
+
+def graph_work(graph: Graph, stored: Collection[str]) -> Work:
+    """`stored` names the inputs that are weights or cache."""
+    entry = hlo.entry(hlo.parse(graph.hlo.read_bytes()))
+    instructions, work = hlo.by_id(entry.instructions), Work(Counter(), Counter())
+
+    def item_bytes(value: Message) -> int:
+        """The size of an element as stored, or 0 for an activation."""
+        while value.opcode in _VIEWS | _PARTS | {"concatenate"}:
+            value = instructions[value.operand_ids[0]]
+        if value.opcode != "parameter" or graph.inputs[value.parameter_number] not in stored:
+            return 0
+        return hlo.nbytes(value.shape) // hlo.elements(value.shape)
+
+    for each in entry.instructions:
+        if each.opcode == "dot":
+            operands = [instructions[id_] for id_ in each.operand_ids]
+            read = sum(hlo.elements(operand.shape) * item_bytes(operand) for operand in operands)
+            left, axes = operands[0].shape, each.dot_dimensions
+            batch, k = (
+                math.prod(left.dimensions[a] for a in of)
+                for of in (axes.lhs_batch, axes.lhs_contracting)
+            )
+            m, n = (hlo.elements(operand.shape) // (batch * k) for operand in operands)
+            work.products[Product.of(batch, m, k, n, read, 1 in map(item_bytes, operands))] += 1
+        elif each.opcode in rules.COLLECTIVES:
+            ranks = len(each.replica_groups[0].replica_ids)
+            work.collectives[Collective(each.opcode, hlo.nbytes(each.shape), ranks)] += 1
+    return work
 
 
 def graph_cost(graph: Graph, transferred: Collection[str]) -> Cost:

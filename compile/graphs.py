@@ -1,24 +1,27 @@
 """Programs to graphs on disk, doing only the work that the cache has not seen."""
 
+import functools
 import logging
 import os
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from neuron_mixtral.compile import hlo
 from neuron_mixtral.compile.cache import Cache, key_of
 from neuron_mixtral.compile.lowering import Lowerer, tracer_version
 from neuron_mixtral.compile.neuronx_cc import Compiler
+from neuron_mixtral.compile.source_key import source_key
 from neuron_mixtral.core import progress
-from neuron_mixtral.core.graph import Graph, Program
+from neuron_mixtral.core.graph import Graph, Program, TensorSpec
 from neuron_mixtral.core.hardware import GIB
 
 log = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 def lower_all(programs: Sequence[Program], cache: Cache) -> list[Graph]:
     graphs: list[Graph] = []
     fresh: list[Program] = []
+    code = functools.cache(partial(source_key, Path(str(resources.files("neuron_mixtral")))))
 
     def build(program: Program, folder: Path) -> dict[str, Any]:
         log.info("Lowering graph %s (%d/%d)", program.name, len(graphs) + 1, len(programs))
@@ -38,14 +42,19 @@ def lower_all(programs: Sequence[Program], cache: Cache) -> list[Graph]:
             "ranks": program.ranks,
             "inputs": lowered.inputs,
             "outputs": lowered.outputs,
+            "specs": dict(
+                zip([*lowered.inputs, *lowered.outputs], hlo.signature(lowered.hlo), strict=True)
+            ),
         }
 
     with closing(Lowerer()) as lowerer:
         for program in programs:
-            key = key_of(repr(program), _source_key(program), tracer_version())
+            key = key_of(repr(program), code(type(program).__module__), tracer_version())
             entry = cache.obtain("hlo", key, partial(build, program))
             inputs, outputs = tuple(entry.info["inputs"]), tuple(entry.info["outputs"])
-            graphs.append(Graph(program.name, inputs, outputs, entry.folder / "graph.hlo"))
+            specs = {name: TensorSpec(tuple(s), t) for name, (s, t) in entry.info["specs"].items()}
+            path = entry.folder / "graph.hlo"
+            graphs.append(Graph(program.name, inputs, outputs, path, specs=specs))
     log.info("Graphs: %d lowered, %d from the cache", len(fresh), len(graphs) - len(fresh))
     return graphs
 
@@ -88,11 +97,3 @@ def compile_all(
 def _default_jobs() -> int:
     """A compile is itself parallel, and can take tens of gigabytes."""
     return max(1, min((os.cpu_count() or 1) // 4, psutil.virtual_memory().available // (32 * GIB)))
-
-
-def _source_key(program: Program) -> str:
-    """A digest of the code that can shape a graph: the program's package, the records above it,
-    and this package."""
-    program_file = sys.modules[type(program).__module__].__file__ or ""
-    folders = *Path(program_file).parents[:2], Path(__file__).parent
-    return key_of(*(path.read_bytes() for f in folders for path in sorted(f.glob("*.py"))))

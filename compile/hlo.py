@@ -37,7 +37,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "f16s": (11, "bytes"),
         "bf16s": (13, "bytes"),
     },
-    "DotDimensions": {"lhs_contracting": (1, "int64*")},
+    "DotDimensions": {"lhs_contracting": (1, "int64*"), "lhs_batch": (3, "int64*")},
     "GatherDimensions": {"start_index_map": (3, "int64*")},
     "ScatterDimensions": {"operand_dimensions": (3, "int64*")},
     "ReplicaGroup": {"replica_ids": (1, "int64*")},
@@ -157,6 +157,16 @@ def nbytes(shape: Message) -> int:
     if shape.element_type == TUPLE:
         return sum(map(nbytes, shape.tuple_shapes))
     return elements(shape) * _TYPE_BYTES[shape.element_type]
+
+
+def signature(data: bytes) -> list[tuple[tuple[int, ...], str]]:
+    """The dimensions and the type of each parameter, then of each result."""
+    computation = entry(parse(data))
+    shapes = [
+        *(each.shape for each in parameters(computation)),
+        *root(computation).shape.tuple_shapes,
+    ]
+    return [(tuple(shape.dimensions), TYPE_NAMES[shape.element_type]) for shape in shapes]
 
 
 def refresh_signature(module: Message) -> None:

@@ -21,21 +21,48 @@ log = logging.getLogger(__name__)
 INSTALL = (
     'pip install --extra-index-url https://pip.repos.neuron.amazonaws.com "neuronx-cc>=2.22,<3"'
 )
-# What AWS's ModelBuilder passes by default, all of it public.
-DEFAULT_FLAGS = (
-    "--model-type=transformer",
-    "--auto-cast=none",
-    "--enable-saturate-infinity",
-    "-O1",
-)
+# What AWS's ModelBuilder passes by default.
+_PUBLIC = "--model-type=transformer --auto-cast=none --enable-saturate-infinity -O1"
+FLAGS = {
+    "public": _PUBLIC,
+    # What AWS's own Mixtral builds add. The last lets the hardware follow a vector of indices.
+    "internal": f"{_PUBLIC} --enable-mixed-precision-accumulation "
+    "--tensorizer-options='--enable-ccop-compute-overlap --cc-pipeline-tiling-factor=2' "
+    "--internal-enable-dge-levels vector_dynamic_offsets",
+}
+# Why a compile failed, from its complaints. The first that matches counts. The codes are those of
+# the SDK's compiler/error-codes.
+_CAUSES = {
+    "host": r"\bF137\b|forcibly killed|MemoryError|bad_alloc|Cannot allocate memory|"
+    r"out of host memory|host.{0,20}out of memory|No space left|Disk quota",
+    "size": r"EBVF030|EVRF007|EXTP004|EVRF009|EOOM00|"
+    r"too many instructions|instructions?\b.*\blimit",
+    "flag": r"EARG|(unrecogni[sz]ed|unknown|invalid|unsupported|no such) (\w+ )?"
+    r"(argument|option|flag|choice)|--internal-|--tensorizer-",
+    "gather": r"gather|scatter|dynamic.?slice|indirect|dynamic.?offset|\bDGE\b",
+}
 _ALIASES = {"-O": "--optlevel", "-lnc": "--logical-nc-config", "--lnc": "--logical-nc-config"}
 # These are for the cache of AWS's framework wrapper. The compiler itself does not know them.
 _WRAPPER_OPTIONS = ("--cache_dir", "--no_cache", "--retry_failed_compilation")
+# Statuses that say nothing of the graph: no output at all, or stopped from outside, as a signal
+# or as a shell reports one.
+_HOPELESS = {
+    0,
+    *(s for n in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT) for s in (-n, 128 + n)),
+}
 _SIGNAL_HINTS = {
     signal.SIGKILL: "the host most likely ran out of memory; try fewer --jobs",
     signal.SIGABRT: "most likely a bug in the compiler",
     signal.SIGSEGV: "most likely a bug in the compiler",
 }
+
+
+class Refused(CompileError):
+    """A failure that another form of the graph, or other flags, might not meet."""
+
+    def __init__(self, message: str, graph: str = "", cause: str = "", reason: str = "") -> None:
+        super().__init__(message)
+        self.graph, self.cause, self.reason = graph, cause, reason
 
 
 @dataclass(frozen=True)
@@ -44,10 +71,11 @@ class Compiler:
     version: str
     target: str
     flags: tuple[str, ...]
+    form: str = "internal"  # which of `FLAGS` those began as
 
     @staticmethod
-    def find(chip: Chip) -> "Compiler":
-        flags = compiler_flags(chip, os.environ.get("NEURON_CC_FLAGS", ""))
+    def find(chip: Chip, form: str = "internal") -> "Compiler":
+        flags = compiler_flags(chip, os.environ.get("NEURON_CC_FLAGS", ""), form)
         executable = shutil.which("neuronx-cc", path=search_path())
         if executable is None:
             raise CompileError(
@@ -66,7 +94,7 @@ class Compiler:
                 f"{executable} --version did not name a NeuronX Compiler version, but said "
                 f"{output.strip()[-500:]!r}. {_placeholder_notice()}Install it with: {INSTALL}"
             )
-        return Compiler(executable, match[1], chip.target, flags)
+        return Compiler(executable, match[1], chip.target, flags, form)
 
     def compile(self, name: str, hlo: Path, neff: Path, log_file: Path) -> None:
         log_file.parent.mkdir(parents=True, exist_ok=True)
@@ -98,23 +126,28 @@ class Compiler:
             how = f"was killed by signal {-status}{hint}"
         else:
             how = f"exited with status {status}" if status else "succeeded but wrote no NEFF"
-        telling = [line for line in said if "NCC_" in line][:3] or said[-3:]
-        raise CompileError(
-            "\n".join([f"graph {name}: neuronx-cc {how}. Its log is {log_file}", *telling])
-        )
+        telling = _complaints(said)
+        message = "\n".join([f"graph {name}: neuronx-cc {how}. Its log is {log_file}", *telling])
+        reason = " ".join(telling) or how
+        cause = next((k for k, v in _CAUSES.items() if re.search(v, reason, re.I)), "unknown")
+        if cause == "host" or status in _HOPELESS:
+            raise CompileError(message)
+        raise Refused(message, name, cause, reason[:500])
 
 
-def compiler_flags(chip: Chip, user_flags: str) -> tuple[str, ...]:
+def _complaints(lines: list[str]) -> list[str]:
+    for pattern in (r"NCC_|\[F\d+\]", r"(?i)error"):
+        if found := [line for line in lines if re.search(pattern, line)]:
+            return found[-3:]
+    return lines[-3:]
+
+
+def compiler_flags(chip: Chip, user_flags: str, form: str) -> tuple[str, ...]:
     """Our defaults, with those in NEURON_CC_FLAGS added or taking their place."""
     try:
-        words = shlex.split(user_flags)
+        options = _options(user_flags)
     except ValueError as fault:
         raise CompileError(f"cannot read NEURON_CC_FLAGS: {fault}") from None
-    options: list[list[str]] = []  # each with the values that follow it
-    for word in words:
-        if word.startswith("-") or not options:
-            options.append([])
-        options[-1].append(word)
 
     ours = {
         "--framework": "XLA",
@@ -136,10 +169,22 @@ def compiler_flags(chip: Chip, user_flags: str) -> tuple[str, ...]:
                 + (f", to {ours[name]}" if ours[name] else "")
             )
     replaced = {_option_name(option[0]) for option in kept}
-    flags = [flag for flag in DEFAULT_FLAGS if _option_name(flag) not in replaced]
+    flags = [
+        w for each in _options(FLAGS[form]) if _option_name(each[0]) not in replaced for w in each
+    ]
     if chip.physical_cores > 1:
         flags.append(f"--logical-nc-config={chip.physical_cores}")
     return (*flags, *(word for option in kept for word in option))
+
+
+def _options(flags: str) -> list[list[str]]:
+    """Each option, with the values that follow it."""
+    options: list[list[str]] = []
+    for word in shlex.split(flags):
+        if word.startswith("-") or not options:
+            options.append([])
+        options[-1].append(word)
+    return options
 
 
 def _option_name(word: str) -> str:

@@ -12,7 +12,7 @@ from neuron_mixtral.errors import CompileError
 
 COLLECTIVES = frozenset({"all-reduce", "all-gather"})
 ELEMENTWISE = frozenset(
-    {"add", "subtract", "multiply", "divide", "remainder", "negate", "abs", "sign"}
+    {"add", "subtract", "multiply", "divide", "negate", "abs", "sign"}
     | {"maximum", "minimum", "clamp", "compare", "select", "and", "or", "not", "convert"}
     | {"exponential", "log", "logistic", "sqrt", "rsqrt"}
 )
@@ -58,6 +58,8 @@ def _instruction_faults(module: Message) -> Iterator[str]:
                 yield "instruction ids do not fit in 32 bits"
             if opcode in ("dot", "all-reduce") and kind not in _FLOATS:
                 yield f"{opcode} is not a floating-point tensor"
+            if opcode == "divide" and kind not in _FLOATS:
+                yield "integer division is off by one before Neuron SDK 2.30"
             if opcode == "reduce" and len(instruction.operand_ids) != 2:
                 yield "reduce has several operands"
             if opcode == "scatter":

@@ -136,7 +136,7 @@ class NeuronMixtral:
     ) -> Generator[Piece, None, None]:
         """Yield a `Piece` for each new token of one prompt or one conversation.
 
-        Closing or dropping the generator frees its slot.
+        Closing or dropping the generator frees its pages.
         """
         requests = self._session.requests([prompt], params, settings, _starts_with(prompt, Mapping))
 
@@ -146,6 +146,10 @@ class NeuronMixtral:
                     yield piece
 
         return pieces()
+
+    def stats(self) -> dict[str, int]:
+        """Counters since loading, and what is in use now. See docs/usage.md."""
+        return self._session.worker.engine.stats()
 
     def close(self) -> None:
         """Release the model. Calls that are still waiting end with an error."""

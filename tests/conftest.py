@@ -7,9 +7,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from neuron_mixtral.backends.eager import EagerRunner
 from neuron_mixtral.backends.neuron import libnrt
 from neuron_mixtral.compile import graphs
 from neuron_mixtral.compile.lowering import Lowerer
+from neuron_mixtral.loading import loader
 from tests import models, standins
 
 # The tests run in two processes on what may be two cores.
@@ -78,6 +80,16 @@ def talker(tmp_path_factory):
     saved = models.random_model(tmp_path_factory.mktemp("talker"), vocab_size=32000, eos_token_id=2)
     models.add_mixtral_tokenizer(saved.path)
     return saved
+
+
+@pytest.fixture(params=["torch", "sim", "eager"])
+def backend(request, monkeypatch):
+    if request.param == "neuron":
+        request.getfixturevalue("sdk")
+    if request.param == "eager":  # the code that runs on CUDA, here on the CPU
+        monkeypatch.setattr(loader, "torch_runner", EagerRunner)
+        return "torch"
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -57,6 +57,8 @@ def test_weights_of_another_shape_are_named(artifact, tmp_path):
     [
         ({"batch_size": [1, 3]}, "batch_size 3, not 1,3"),
         ({"max_length": 64, "tp_degree": 2}, "max_length 96, not 64; tp_degree 1, not 2"),
+        ({"batch_size": 4}, "batch_size 3, not 4"),
+        ({"page_size": 16}, "page_size 32, not 16"),
         ({"quantize": "int8"}, "quantize None, not int8"),
         ({"sliding_window": 0}, "sliding_window 8, not 0"),
     ],
@@ -77,10 +79,10 @@ def _edit_manifest(key, value):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda a: (a / "graphs/b3-w1-c8.hlo").unlink(), "cannot read graphs/b3-w1-c8.hlo"),
-        (lambda a: (a / "graphs/b3-w1-c8.hlo").write_bytes(b"x"), "b3-w1-c8.hlo is damaged"),
+        (lambda a: (a / "graphs/b3-w1-c192.hlo").unlink(), "cannot read graphs/b3-w1-c192.hlo"),
+        (lambda a: (a / "graphs/b3-w1-c192.hlo").write_bytes(b"x"), "b3-w1-c192.hlo is damaged"),
         (lambda a: (a / "manifest.json").write_text('{"format'), "is not a manifest"),
-        (_edit_manifest("format_version", 2), "has format_version 2, and this .* reads 1"),
+        (_edit_manifest("format_version", 3), "has format_version 3, and this .* reads 1 to 2"),
         (_edit_manifest("target", "trn2"), "'target' fails its checksum"),
     ],
 )

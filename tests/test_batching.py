@@ -1,8 +1,9 @@
-"""The scheduler and engine, over a runner whose answers depend on every cache address."""
+"""The scheduler and engine, over a device whose answers depend on every cache address."""
 
 import math
 import random
 import zlib
+from collections import Counter
 
 import pytest
 import torch
@@ -10,14 +11,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from neuron_mixtral.backends import packing
+from neuron_mixtral.backends.program import unpack
 from neuron_mixtral.batching.admission import ADMISSIONS
-from neuron_mixtral.batching.buckets import bucket_list
-from neuron_mixtral.batching.slots import Slots
-from neuron_mixtral.core.settings import Settings
-from neuron_mixtral.core.step import PENDING, Sampled
-from neuron_mixtral.model import attention
-from neuron_mixtral.model.program import pack_rows, unpack_rows
-from tests.standins.runner import EOS, InstantRunner, drain, make_engine, submit
+from neuron_mixtral.batching.buckets import Typical, bucket_list
+from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.core.step import PENDING, Bucket, Lane, Sampled
+from neuron_mixtral.model.attention import DecodeLane, PromptLane, SlotLane
+from tests.standins.runner import EOS, InstantRunner, drain, make_engine, shape_of, submit
+
+MAX_LENGTH = 40
+POISON = 99  # a token that damages its row. As in a graph, its cell then holds a plausible value
 
 
 def next_token(visible):
@@ -33,41 +37,64 @@ def solo_answer(prompt, count, window, max_length):
     return tokens[len(prompt) :]
 
 
-class HashRunner:
-    """Caches (position, token) through the model's own addressing, and hashes what a row sees."""
+class HashDevice:
+    """Caches (position, token) by the real packing and masks, and hashes what each row sees."""
 
-    def __init__(self, shape, window, compiled, overlaps):
-        self.window, self.ring = window, min(window or shape.positions, shape.positions)
-        self.buckets = bucket_list(shape, self.ring) if compiled else None
-        self.overlaps = overlaps
-        self.cells = [(-1, 255)] * (shape.slots * (self.ring + 1))
+    def __init__(self, shape, window, overlaps):
+        self.shape, self.window, self.overlaps = shape, window, overlaps
+        self.cells = [(-1, 255)] * (shape.pages * shape.page_size + 1)
+        self.pool = None
 
     def launch(self, step):
-        rows = [
-            row._replace(tokens=[self.drawn[row.slot].token]) if row.tokens == [PENDING] else row
-            for row in step.rows
+        decoding = [
+            row._replace(tokens=[self.drawn[row.id].token]) if row.tokens == [PENDING] else row
+            for row in step.decoding
         ]
-        assert len({row.slot for row in rows}) == len(rows)
-        widest = max(len(row.tokens) for row in rows)
-        batch, width, context = step.bucket or (len(rows), widest, self.ring)
-        packed = torch.from_numpy(pack_rows(rows, range(len(rows)), batch, width))
-        addresses = attention.address(unpack_rows(packed), self.window, self.ring, context)
+        step, size = step._replace(decoding=decoding), self.shape.page_size
+        bucket = step.bucket or packing.exact_bucket(step, size)
+        assert len({row.id for row in step.rows}) == len(step.rows)
+        assert sum(len(row.tokens) for row in step.prompts) <= self.shape.chunk_size
+        inputs = unpack(torch.from_numpy(packing.pack_step(step, bucket, self.shape)), bucket, size)
+        fresh = list(zip(inputs.positions.tolist(), inputs.tokens.tolist(), strict=True))
         results = []
-        for index, row in enumerate(rows):
-            last, base = len(row.tokens) - 1, row.slot * (self.ring + 1)
-            cached = addresses.sees_cached[index, 0, last].nonzero().flatten().tolist()
-            fresh = addresses.sees_fresh[index, 0, last].nonzero().flatten().tolist()
-            seen = [self.cells[base + cell] for cell in cached]
-            seen += [(row.start + column, row.tokens[column]) for column in fresh]
-            results.append(Sampled(next_token(token for _, token in sorted(seen)), -1.0))
-        positions, tokens = addresses.positions.tolist(), unpack_rows(packed).tokens.flatten()
-        for cell, *entry in zip(
-            addresses.write_cells.tolist(), positions, tokens.tolist(), strict=True
-        ):
-            assert 0 <= cell < len(self.cells)
-            self.cells[cell] = tuple(entry)
-        self.drawn = {row.slot: result for row, result in zip(rows, results, strict=True)}
+        for place, row in zip(packing.places(step, bucket, self.shape), step.rows, strict=True):
+            seen = sorted(self._seen(inputs, bucket.decode.batch, place, fresh))
+            logprob = math.nan if POISON in row.tokens else -1.0
+            results.append(Sampled(next_token(token for _, token in seen), logprob))
+
+        written = [cell for cell in inputs.cells.tolist() if cell < len(self.cells) - 1]
+        assert len(set(written)) == len(written) == sum(len(row.tokens) for row in step.rows)
+        listed = Counter(page for row in step.rows for page in row.pages)
+        for page in {cell // size for cell in written}:
+            assert listed[page] == 1 and self.pool.holders.get(page, 1) == 1, "written while shared"
+        for cell, (position, token) in zip(inputs.cells.tolist(), fresh, strict=True):
+            self.cells[cell] = position, token % POISON
+        self.drawn = {row.id: result for row, result in zip(step.rows, results, strict=True)}
         return lambda: results
+
+    def _seen(self, inputs, count, place, fresh):
+        paging = self.shape.page_size, self.window
+        if place < count:
+            kind = SlotLane if self.shape.whole_slots else DecodeLane
+            lane = kind(inputs.positions[:count], inputs.decode_pages, *paging)
+            owns = torch.arange(count) == place if self.shape.whole_slots else lane.owns[place]
+            cached, own = lane.visible[:, 0, 0] & owns[:, None], [fresh[place]]
+        else:
+            lane = PromptLane(inputs.positions[count:], inputs.owners, inputs.prompt_pages, *paging)
+            last = inputs.last[place - count]
+            cached = lane.sees_cached[last].reshape(-1, paging[0])
+            own = [fresh[count + at] for at in lane.sees_fresh[last].nonzero().flatten().tolist()]
+        ids = lane.pages.ids.tolist()
+        return own + [self.cells[ids[at] * paging[0] + i] for at, i in cached.nonzero().tolist()]
+
+
+def graphs_of(kind, shape, window):
+    if kind == "exact":
+        return None
+    buckets = bucket_list(shape, window, Typical(6, 5) if kind == "planned" else None)
+    if kind == "apart":  # no graph has both lanes
+        return [Bucket(prompt=b.prompt) if b.prompt.batch else b for b in buckets]
+    return buckets
 
 
 class Traffic(RuleBasedStateMachine):
@@ -75,35 +102,66 @@ class Traffic(RuleBasedStateMachine):
         batching=st.sampled_from(list(ADMISSIONS)),
         window=st.sampled_from([None, 1, 4, 7]),
         chunk_size=st.sampled_from([1, 3, 9]),
-        compiled=st.booleans(),
+        page_size=st.sampled_from([1, 2, 4, 5, MAX_LENGTH]),
+        cache_tokens=st.sampled_from([12, 30, 44, 200]),
+        graphs=st.sampled_from(["exact", "default", "planned", "apart"]),
         overlaps=st.booleans(),
     )
-    def start(self, batching, window, chunk_size, compiled, overlaps):
-        shape = Settings(batch_size=(1, 3), max_length=(6, 40), chunk_size=chunk_size)
-        self.engine = make_engine(HashRunner(shape, window, compiled, overlaps), shape, batching)
+    def start(self, batching, window, graphs, overlaps, **sizes):
+        shape = shape_of((1, 4), (6, MAX_LENGTH), **sizes)
+        device = HashDevice(shape, window, overlaps)
+        self.engine = make_engine(device, shape, batching, window, graphs_of(graphs, shape, window))
+        self.scheduler = self.engine.scheduler
+        self.pool = device.pool = self.scheduler.pool
         self.window, self.live, self.history = window, {}, [[]]
+        self.oldest, self.steps_stalled = None, 0
 
     @rule(
         data=st.data(),
-        tail=st.lists(st.integers(0, 10), min_size=1, max_size=25),
+        tail=st.lists(st.sampled_from([*range(11)] * 6 + [POISON]), min_size=1, max_size=25),
         count=st.integers(1, 12),
+        copies=st.integers(1, 3),
+        salt=st.sampled_from([None, None, "other"]),
     )
-    def submit(self, data, tail, count):
+    def submit(self, data, tail, count, copies, salt):
         earlier = data.draw(st.sampled_from(self.history))  # so that prefixes are shared
-        prompt = (earlier[: len(earlier) - data.draw(st.integers(0, 3))] + tail)[:39]
-        request = submit(self.engine, prompt, count, 40)
-        self.live[request] = solo_answer(prompt, count, self.window, 40)
+        limit = min(MAX_LENGTH, (self.pool.longest or MAX_LENGTH) + 1)
+        prompt = (earlier[: len(earlier) - data.draw(st.integers(0, 3))] + tail)[: limit - 1]
+        self.history.append(prompt)
+        for _ in range(copies):
+            request = submit(self.engine, prompt, count, MAX_LENGTH, cache_salt=salt)
+            is_damaged = POISON in prompt
+            self.live[request] = (
+                None if is_damaged else solo_answer(prompt, count, self.window, limit)
+            )
 
     @rule(times=st.integers(1, 8))
     def step(self, times):
         for _ in range(times):
-            for request, piece in self.engine.step():
+            for request, event in self.engine.step():
                 expected = self.live[request]  # so nothing comes after an end or a cancel
-                assert piece.token_id == expected.pop(0)
-                assert (piece.finish_reason is None) == bool(expected)
+                assert isinstance(event, Piece) == (expected is not None)
+                if expected:
+                    assert event.token_id == expected.pop(0)
+                    assert (event.finish_reason is None) == bool(expected)
                 if not expected:
                     del self.live[request]
                     self.history.append(request.sequence.tokens)
+                    self.oldest = None  # a damaged step may send others back, once
+            self._see_that_the_oldest_advances()
+
+    def _see_that_the_oldest_advances(self):
+        sequence = next((request.sequence for request in self.live), None)
+        state = sequence and (sequence, sequence.num_computed, len(sequence.tokens))
+        if self.oldest and state and self.oldest[0] is sequence:
+            assert state[1] >= self.oldest[1], "the oldest was preempted"
+        # A static batch's decoding rows do wait for its prompts.
+        is_held = not self.scheduler.admission.interleaves and sequence and sequence.backlog == 1
+        self.steps_stalled = (
+            self.steps_stalled + 1 if state and state == self.oldest and not is_held else 0
+        )
+        assert self.steps_stalled < 10  # two turns of the prompts' patience
+        self.oldest = state
 
     @precondition(lambda self: self.live)
     @rule(data=st.data())
@@ -112,60 +170,123 @@ class Traffic(RuleBasedStateMachine):
         self.engine.cancel(request)
         del self.live[request]
         self.history.append(request.sequence.tokens)
+        self.oldest = None
+
+    @precondition(lambda self: len(self.scheduler.running) > 1)
+    @rule()
+    def preempt(self):
+        self.scheduler._preempt_newest()
 
     @invariant()
-    def every_slot_is_free_or_has_one_owner(self):
-        scheduler = self.engine.scheduler
-        owned = [sequence.slot for sequence in scheduler.running]
-        assert sorted([*owned, *scheduler.slots.free]) == [0, 1, 2]
-        assert {*scheduler.running, *scheduler.waiting} == {r.sequence for r in self.live}
+    def every_page_is_free_or_held_by_just_its_sequences(self):
+        scheduler, pool = self.scheduler, self.pool
+        held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+        assert held == pool.holders and held.total() == pool.references
+        unused = range(pool._first_unused, pool.count)
+        assert sorted([*held, *pool._blank, *pool._kept, *unused]) == list(range(pool.count))
+        known = [*scheduler.running, *scheduler.seated, *scheduler.waiting]
+        assert sorted(known, key=id) == sorted((r.sequence for r in self.live), key=id)
+        assert set(pool._promised.values()) <= set(scheduler.running)
 
     def teardown(self):
         if hasattr(self, "engine"):
-            self.step(45 * (len(self.live) + 1))
+            self.step(100 * (len(self.live) + 1))
             assert not self.live
             assert not self.engine.busy
-            assert len(self.engine.scheduler.slots.free) == 3
+            assert self.pool.in_use == self.pool.references == 0
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=25)
+TestTraffic.settings = settings(max_examples=200, stateful_step_count=20)
+
+
+def steps_to_first_token(engine, request):
+    for steps in range(1, 1000):
+        if any(owner is request for owner, _ in engine.step()):
+            return steps
+    return math.inf
+
+
+@pytest.mark.parametrize("graphs", ["exact", "default", "planned"])
+@pytest.mark.parametrize("head_start", [1, 2])
+def test_a_short_prompt_behind_a_long_one_gets_a_token_within_three_steps(graphs, head_start):
+    shape = shape_of((8,), (8192,))
+    engine = make_engine(InstantRunner(), shape, buckets=graphs_of(graphs, shape, None))
+    submit(engine, [1], 100)
+    submit(engine, [2] * 8000, 1)
+    for _ in range(head_start):
+        engine.step()
+    assert steps_to_first_token(engine, submit(engine, [3] * 20, 1)) <= 3
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    engine = make_engine(InstantRunner(), shape_of((64,), (2048,), chunk_size=64))
+    long = submit(engine, [1] * 1600, 1)
+    for index in range(2000):
+        submit(engine, [index + 2] * 40, 1)
+    assert steps_to_first_token(engine, long) <= 4 * 1600 / 64 + 1  # a quarter of the budget
 
 
 def test_a_long_prompt_does_not_starve_decoding_rows():
-    shape = Settings(batch_size=(2,), max_length=(512,), chunk_size=8)
-    engine = make_engine(runner := InstantRunner(shape), shape)
-    submit(engine, [1], 100)
-    submit(engine, [2] * 200, 1)
+    shape = shape_of((2,), (512,), chunk_size=8)
+    for graphs, expected in ("default", [1] * 25), ("apart", [0, 1] * 25):
+        engine = make_engine(
+            runner := InstantRunner(), shape, buckets=graphs_of(graphs, shape, None)
+        )
+        submit(engine, [1], 100)
+        submit(engine, [2] * 200, 1)
+        drain(engine)
+        assert [len(step.decoding) for step in runner.steps[: len(expected)]] == expected
+
+
+def test_prompts_are_packed_and_decoding_rows_ride_along():
+    engine = make_engine(runner := InstantRunner(), shape_of((8,), (512,), chunk_size=128))
+    for index, length in enumerate((1, 30, 40, 50)):
+        submit(engine, [index + 1] * length, 5)
+    engine.step()
+    [step] = runner.steps
+    assert [len(row.tokens) for row in step.rows] == [1, 30, 40, 50]
+    assert step.bucket.prompt == Lane(8, 128, 512) and step.bucket.decode.batch == 8
+
+
+@pytest.mark.parametrize("batching", ADMISSIONS)
+def test_the_answers_of_one_prompt_compute_it_once_and_share_its_pages(batching):
+    shape = shape_of((8,), (512,), chunk_size=64, page_size=16, cache_tokens=2048)
+    engine = make_engine(runner := InstantRunner(), shape, batching)
+    requests = [submit(engine, [7] * 330, 10) for _ in range(8)]
     drain(engine)
-    assert [step.bucket.width for step in runner.steps[:50]] == [8, 1] * 25
+    assert [each.sequence.num_cached for each in requests] == [0] + [320] * 7
+    assert engine.stats()["computed_tokens"] == 330 + 7 * 10 + 8 * 9
+    assert max(len(step.decoding) for step in runner.steps) == 8
+    assert (
+        len({page for step in runner.steps for row in step.rows for page in row.pages})
+        == 20 + 8 * 2
+    )
 
 
-def test_a_cancel_before_the_first_step_does_not_hide_what_a_ring_has_lost():
-    slots, prompt = Slots(1, ring=32, window=32), list(range(33))
-    slots.release(slots.acquire(prompt)[0], prompt)
-    assert slots.acquire(prompt) == (0, 32)
-    slots.release(0, prompt[:32])
-    assert slots.acquire([*prompt[:20], 99]) == (0, 0)  # position 32 took position 0's cell
+def test_free_pages_are_evicted_least_recently_used_first():
+    engine = make_engine(InstantRunner(), shape_of((1,), (64,), page_size=4, cache_tokens=28))
+
+    def cached(token):
+        request = submit(engine, [token] * 9, 1)
+        drain(engine)
+        return request.sequence.num_cached
+
+    assert [cached(token) for token in (1, 2, 3, 1, 4, 1, 3, 2)] == [0, 0, 0, 8, 0, 8, 8, 0]
 
 
-def test_chats_that_share_an_opening_keep_their_own_slots():
-    slots = Slots(4, ring=1000, window=None)
-    chats = [[0] * 24 + [1] * 50, [0] * 24 + [2] * 50]
-    for turn in range(4):
-        for chat in chats:
-            slot, reused = slots.acquire([*chat, 3])
-            assert reused == (len(chat) if turn else 0)
-            chat += [3, 4]
-            slots.release(slot, chat[:])
-    slots = Slots(4, ring=1000, window=None)
-    slots.release(slots.acquire([0])[0], [0] * 500 + [1] * 20)
-    assert slots.acquire([0] * 500 + [2] * 20) == (0, 500)
+def test_pages_behind_the_window_are_released():
+    shape = shape_of((1,), (4096,), 16, page_size=4, chunk_size=8)
+    engine, most = make_engine(InstantRunner(), shape, window=16), 0
+    submit(engine, [1] * 1000, 1000)
+    while engine.busy:
+        engine.step()
+        most = max(most, engine.stats()["pages_in_use"])
+    assert most == 5 and engine.stats()["preemptions"] == 0
 
 
 def test_a_static_batch_runs_until_its_last_row_ends():
-    shape = Settings(batch_size=(2,), max_length=(64,))
-    engine = make_engine(runner := InstantRunner(shape), shape, "static")
+    engine = make_engine(runner := InstantRunner(), shape_of((2,), (64,)), "static")
     for prompt, count in (([1], 1), ([2], 4), ([3], 1)):
         submit(engine, prompt, count)
     drain(engine)
@@ -174,11 +295,11 @@ def test_a_static_batch_runs_until_its_last_row_ends():
 
 
 def test_continuous_batching_takes_half_the_steps_of_static():
-    generator, shape = random.Random(0), Settings(batch_size=(8,), max_length=(4096,))
+    generator, shape = random.Random(0), shape_of((8,), (4096,))
     counts = [math.ceil(generator.lognormvariate(math.log(32), 1)) for _ in range(256)]
     steps = {}
     for batching in ADMISSIONS:
-        engine = make_engine(InstantRunner(shape), shape, batching)
+        engine = make_engine(InstantRunner(), shape, batching)
         for index, count in enumerate(counts):
             submit(engine, [index + 1] * 20, count, 4096)
         steps[batching] = drain(engine)
@@ -187,8 +308,7 @@ def test_continuous_batching_takes_half_the_steps_of_static():
 
 @pytest.mark.parametrize("load", [1, 4])
 def test_tokens_a_step_stay_level_under_load(load):
-    shape = Settings(batch_size=(8,), max_length=(512,))
-    engine = make_engine(InstantRunner(shape), shape)
+    engine = make_engine(InstantRunner(), shape_of((8,), (512,)))
     for index in range(8 * load):
         submit(engine, [index + 1] * 5, 200)
     assert 8 * load * 200 / drain(engine) > 7

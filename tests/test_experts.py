@@ -3,11 +3,16 @@
 import pytest
 import torch
 
+from neuron_mixtral.checkpoint.families import read_config
 from neuron_mixtral.checkpoint.opening import open_checkpoint
-from neuron_mixtral.model.decoder import Layer
-from neuron_mixtral.model.experts import Method, fastest_method, methods, mix_experts, route
-from neuron_mixtral.model.matrix import Matrix
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.model.codecs import Matrix
+from neuron_mixtral.model.decoder import Routing
+from neuron_mixtral.model.experts import Method, Stacks, methods, mix_experts, top_k
 from neuron_mixtral.model.ops import LocalPrimitives
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.planning.price import expert_method
+from tests import models
 
 TOKENS = 150
 
@@ -24,19 +29,21 @@ def test_no_method_drops_a_token(mixtral, method, spread):
     expected = (getattr(theirs, "mlp", None) or theirs.block_sparse_moe)(x[None])[0]
 
     read = open_checkpoint(mixtral.path).tensors().read
-    stacks = [Matrix(read(f"layers.0.{role}")) for role in ("gate", "up", "down")]
-    routing = route(x @ read("layers.0.router").T, 2)
+    stacks = Stacks(*(Matrix(read(f"layers.0.{role}").mT) for role in Stacks._fields))
+    logits, ids = top_k(x @ read("layers.0.router").T, 2)
+    routing = Routing(ids, logits.softmax(-1))
     assert len(routing.ids.unique()) == (8 if spread == 1 else 2)
-    mixed = mix_experts(x, routing, Layer(*[None] * 6, *stacks), method, LocalPrimitives())
+    mixed = mix_experts(x, routing, stacks, method, LocalPrimitives())
     torch.testing.assert_close(mixed, expected.reshape(mixed.shape), atol=1e-4, rtol=1e-4)
 
 
 def test_routing_is_in_range_under_ties_and_nan():
-    routing = route(torch.tensor([[1.0, 2, 2, 2], [torch.nan] * 4]), 2)
-    assert routing.ids.tolist() == [[1, 2], [3, 3]]
-    assert routing.weights[0].tolist() == [0.5, 0.5]
+    logits, ids = top_k(torch.tensor([[1.0, 2, 2, 2], [torch.nan] * 4]), 2)
+    assert ids.tolist() == [[1, 2], [3, 3]]
+    assert logits[0].tolist() == [2, 2]
 
 
 def test_the_method_follows_the_token_count():
-    kinds = {tokens: fastest_method(tokens, 8, 2, 2).kind for tokens in (1, 3, 4, 256, 512, 2048)}
+    layout = Layout(read_config(models.REAL_8X7B), Settings())
+    kinds = {tokens: expert_method(layout, tokens).kind for tokens in (1, 3, 4, 256, 512, 2048)}
     assert kinds == {1: "chosen", 3: "chosen", 4: "all", 256: "all", 512: "blocks", 2048: "blocks"}

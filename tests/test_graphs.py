@@ -1,24 +1,35 @@
 """Lowered graphs: Neuron's rules, real sizes, and what `sim` checks."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+import neuron_mixtral
 from neuron_mixtral import NeuronMixtralError
+from neuron_mixtral.backends.program import StepProgram
 from neuron_mixtral.checkpoint.families import read_config
 from neuron_mixtral.compile import hlo, rules
 from neuron_mixtral.compile.lowering import Lowerer
+from neuron_mixtral.compile.source_key import source_key
 from neuron_mixtral.core.settings import Settings
-from neuron_mixtral.core.step import Bucket, Row, Step
-from neuron_mixtral.model.program import StepProgram
+from neuron_mixtral.core.step import Bucket, Lane, Row, Step
 from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.planning.price import expert_method
 from tests import models
 
 CONFIG = read_config({"model_type": "mixtral", **models.SMALL})
-PROGRAM = StepProgram.of(Layout(CONFIG, Settings((3,), (32,), tp_degree=2)), Bucket(1, 4, 32))
+
+
+def program(layout, bucket):
+    return StepProgram.of(layout, bucket, expert_method(layout, bucket.tokens))
+
+
+PROGRAM = program(Layout(CONFIG, Settings((3,), (64,), tp_degree=2)), Bucket(prompt=Lane(1, 4, 32)))
 
 
 def test_real_sizes_lower_from_a_config_in_under_three_gigabytes():
@@ -27,8 +38,8 @@ def test_real_sizes_lower_from_a_config_in_under_three_gigabytes():
     with closing(Lowerer()) as lowerer:
         for config, ranks in sizes:
             layout = Layout(read_config(config), Settings(tp_degree=ranks))
-            for bucket in (Bucket(4, 1, 2048), Bucket(1, 512, 2048)):
-                module = hlo.parse(lowerer.lower(StepProgram.of(layout, bucket)).hlo)
+            for bucket in (Bucket(Lane(1, 1, 2048)), Bucket(Lane(4, 1, 8192), Lane(4, 512, 2048))):
+                module = hlo.parse(lowerer.lower(program(layout, bucket)).hlo)
                 opcodes = [instruction.opcode for instruction in hlo.entry(module).instructions]
                 assert opcodes.count("all-reduce") == 2 * layout.config.layers
                 assert len(module.input_output_alias.entries) == 2 * layout.config.layers
@@ -68,6 +79,8 @@ def _accumulate(module):
         (lambda m: setattr(first(m, "add"), "id", 2**32), "do not fit in 32 bits"),
         (lambda m: m.input_output_alias.entries.pop(), "layers.1.values is not aliased"),
         (lambda m: first(m, "all-reduce").replica_groups[0].replica_ids.pop(), "not all 2 ranks"),
+        (lambda m: setattr(first(m, "add"), "opcode", "remainder"), "remainder is not accepted"),
+        (lambda m: setattr(first(m, "divide").shape, "element_type", hlo.S32), "integer division"),
         (_drop_collectives, "has no collective"),
         (_read_after_update, "read after its update"),
         (_accumulate, "scatter accumulates"),
@@ -95,24 +108,72 @@ def test_the_bytes_are_the_same_with_torch_neuronx_installed(lowerer, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "row", [Row(0, 0, [211, 1]), Row(0, 0, [1, -1]), Row(3, 0, [1, 1]), Row(0, 95, [1, 1])], ids=str
+    "row",
+    [
+        Row(0, 0, [211, 1], (0,)),
+        Row(0, 0, [1, -1], (0,)),
+        Row(0, 0, [1, 1], (10,)),
+        Row(0, 32, [1, 1], (10, 0)),
+        Row(0, 95, [1, 1], (0, 1), 2),
+    ],
+    ids=str,
 )
 def test_sim_fails_on_an_index_out_of_range(mixtral, row):
     with mixtral.load(backend="sim") as model:
         runner = model._session.worker.engine.runner
         with pytest.raises(NeuronMixtralError, match="index out of range in"):
-            runner.launch(Step([row], runner.buckets[-1]))()
+            runner.launch(Step([], [row], list(runner._buffers)[-1]))()
 
 
 def test_the_cache_stops_growing_at_the_window(windowed):
     def cache_bytes(backend, max_length):
-        with windowed.load(backend=backend, max_length=max_length) as model:
+        with windowed.load(backend=backend, max_length=max_length, page_size=4) as model:
             runner = model._session.worker.engine.runner
             if backend == "torch":
                 return runner.keys.nbytes + runner.values.nbytes
             arrays = runner._device._arrays
             return sum(arrays[name].nbytes for name in arrays if name.endswith(("keys", "values")))
 
-    assert cache_bytes("torch", 4) < cache_bytes("torch", 8) == cache_bytes("torch", 4000)
-    # Keys and values, 2 layers, 3 slots, the window and a scratch cell, 2 heads of 16 floats.
-    assert cache_bytes("sim", 96) == cache_bytes("sim", 4000) == 2 * 2 * 3 * (8 + 1) * 2 * 16 * 4
+    assert cache_bytes("torch", 4) < cache_bytes("torch", 96) == cache_bytes("torch", 4000)
+    # Keys and values, 2 layers, 2 heads of 16 floats. Pages of 4: three for each of the 3 rows'
+    # windows, four for a chunk, and one of scratch.
+    assert cache_bytes("sim", 96) == cache_bytes("sim", 4000) == 2 * 2 * 2 * 16 * 4 * 4 * 14
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "is_stale"),
+    [
+        ("model/attention.py", "MASKED = -30000.0", "MASKED = -20000.0", True),
+        ("model/window.py", "return clipped - reach", "return clipped", True),
+        ("compile/edits.py", '"main"', '"other"', True),
+        ("core/step.py", "top_p: float = 1.0", "other: float = 1.0", True),
+        ("model/attention.py", "# Finite, because", "# It is finite, because", False),
+        ("model/attention.py", "Grouped-query attention", "Attention", False),
+        ("api.py", "pass either prompts", "give either prompts", False),
+        ("core/options.py", "A hub branch", "A branch", False),
+        ("core/hardware.py", '"inf2.xlarge": 2', '"inf2.small": 2', False),
+        ("compile/neuronx_cc.py", "-O1", "-O2", False),
+        ("backends/packing.py", "np.int64", "np.int32", False),
+    ],
+)
+def test_the_key_of_a_graph_follows_just_the_code_that_shapes_it(
+    tmp_path, path, old, new, is_stale
+):
+    root = Path(neuron_mixtral.__file__).parent
+    copy = shutil.copytree(root, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    text = (copy / path).read_text()
+    assert old in text
+    (copy / path).write_text(text.replace(old, new))
+    module = StepProgram.__module__
+    assert (source_key(copy, module) != source_key(root, module)) == is_stale
+
+
+def test_the_key_follows_code_into_any_folder(tmp_path):
+    (tmp_path / "deep/er").mkdir(parents=True)
+    (tmp_path / "program.py").write_text("from neuron_mixtral.deep import er")
+    (tmp_path / "deep/er/__init__.py").write_text("import neuron_mixtral.deep.er.sums")
+    keys = set()
+    for text in "x = 1", "x = 2":
+        (tmp_path / "deep/er/sums.py").write_text(text)
+        keys.add(source_key(tmp_path, "neuron_mixtral.program"))
+    assert len(keys) == 2

@@ -94,15 +94,15 @@ def test_rows_that_end_early_are_padded_as_transformers_pads_them(mixtral):
 @pytest.mark.parametrize("checkpoint", ["mixtral", "windowed"])
 def test_a_next_turn_computes_only_its_new_tokens(request, checkpoint, backend):
     saved = request.getfixturevalue(checkpoint)
-    with saved.load(backend=backend) as model:
+    with saved.load(backend=backend, page_size=2) as model:
         first = model.generate(PROMPTS[2], max_new_tokens=5)
-        model.generate(PROMPTS[1], max_new_tokens=2)  # another conversation, in another slot
-        counters = model._session.worker.engine.counters
-        before = counters.tokens
+        model.generate(PROMPTS[1], max_new_tokens=2)  # another conversation
+        before = model.stats()["computed_tokens"]
         turn = PROMPTS[2] + first.token_ids + [9, 8, 7]
         saved.assert_matches(model.generate(turn, max_new_tokens=1, logprobs=True))
-        assert counters.tokens - before == 4  # the last answer's final token, and the new three
-        # Going back is safe too: a wrapped ring has lost these positions and must start again.
+        # The last answer's final token, and the new three.
+        assert model.stats()["computed_tokens"] - before == 4
+        # Going back is safe too: a window may have let these pages go.
         saved.assert_matches(model.generate(turn[:20], max_new_tokens=3, logprobs=True))
 
 

@@ -4,21 +4,11 @@ import pytest
 import torch
 
 from neuron_mixtral import SamplingParams, window_start
-from neuron_mixtral.backends.eager import EagerRunner
-from neuron_mixtral.loading import loader
 from tests import models
 
 # With a window of 8 and chunks of 16: one token, around the window, wider than a chunk, and many
 # times the window.
 LENGTHS = 1, 5, 7, 8, 9, 17, 30, 70
-
-
-@pytest.fixture(params=["torch", "sim", "eager"])
-def backend(request, monkeypatch):
-    if request.param == "eager":  # the code that runs on CUDA, here on the CPU
-        monkeypatch.setattr(loader, "torch_runner", EagerRunner)
-        return "torch"
-    return request.param
 
 
 def assert_parity(saved, model, lengths=LENGTHS):
@@ -89,7 +79,9 @@ def test_sizes_beyond_one_cpu_panel(tmp_path):
 def test_tensor_parallelism(tmp_path, ranks):
     shape = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 8}  # as in 8x7B
     saved = models.random_model(tmp_path, sliding_window=8, **shape)
-    assert_parity(saved, saved.load(backend="sim", tp_degree=ranks), (1, 9, 30))
+    with saved.load(backend="sim", tp_degree=ranks, page_size=4, cache_tokens=24) as model:
+        assert_parity(saved, model, (1, 9, 30, 30))
+        assert model.stats()["preemptions"] > 0
 
 
 def test_ranks_that_do_not_divide_the_kv_heads(tmp_path):

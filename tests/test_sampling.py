@@ -7,7 +7,7 @@ from transformers import generation
 
 from neuron_mixtral.core.step import Draw
 from neuron_mixtral.engine.host_sampling import draw_token
-from neuron_mixtral.model.sampling import Draws, sample
+from neuron_mixtral.model.sampling import sample
 from tests import models
 
 DRAWS = [
@@ -35,8 +35,7 @@ def exact_distribution(logits, draw, typical_p=1):
 
 
 def graph_tokens(logits, draws):
-    columns = torch.tensor(draws, dtype=torch.float32)[:, :, None, None].unbind(1)
-    return sample(logits.expand(len(draws), -1), Draws(*columns))[0]
+    return sample(logits.expand(len(draws), -1), torch.tensor(draws, dtype=torch.float32))[0]
 
 
 def host_tokens(logits, draws):

@@ -195,11 +195,11 @@ def test_lines_are_counted_as_text_however_they_end(encoding):
 
 def test_a_reply_may_not_outgrow_its_limit(model):
     with LocalServer(model, max_reply_bytes=20_000) as server:
-        steps = server.worker.engine.counters.steps
+        steps = server.worker.engine.scheduler.counters.steps
         reply = server.invoke(WIDE)
         assert (reply.status_code, "outgrew 20000 bytes" in reply.text) == (413, True)
         server.wait_until_idle()
-        assert server.worker.engine.counters.steps - steps < 400
+        assert server.worker.engine.scheduler.counters.steps - steps < 400
         lines = server.http.post("/", content="x\n" * 1000, headers=LINES)
         assert (lines.status_code, "outgrew 20000 bytes" in lines.text) == (413, True)
     with LocalServer(model, max_reply_bytes=200_000) as server:  # what is sent no longer counts

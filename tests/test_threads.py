@@ -53,8 +53,8 @@ for count in (3, 1, 2):
 
 # The engine waits after one step, so that the stream is unfinished at the fork.
 engine, forked = model._session.worker.engine, threading.Event()
-step, steps = engine.step, engine.counters.steps
-engine.step = lambda: (engine.counters.steps == steps or forked.wait()) and step()
+step, steps = engine.step, engine.scheduler.counters.steps
+engine.step = lambda: (engine.scheduler.counters.steps == steps or forked.wait()) and step()
 stream = model.stream([3], max_new_tokens=4)
 first = next(stream)
 in_child("inherited stream", lambda: list(stream))

@@ -1,39 +1,36 @@
 """The `torch` backend on an accelerator: plain torch operations, so no kernel is tied to a GPU."""
 
 from collections.abc import Callable
+from operator import itemgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from neuron_mixtral.backends import packing
+from neuron_mixtral.backends.program import unpack
 from neuron_mixtral.backends.weights import Shards
-from neuron_mixtral.core.step import Bucket, Sampled, Step
-from neuron_mixtral.model.decoder import Layer
-from neuron_mixtral.model.experts import Routing, swiglu
-from neuron_mixtral.model.matrix import Matrix
+from neuron_mixtral.core.step import Sampled, Step
+from neuron_mixtral.model.decoder import Routing
+from neuron_mixtral.model.experts import Method, Stacks
 from neuron_mixtral.model.ops import LocalPrimitives, StaticOps
-from neuron_mixtral.model.program import pack_rows, unpack_rows
 from neuron_mixtral.model.sharding import Layout
 
 
 class SparseOps(StaticOps):
     """Out of a trace, shapes may depend on values: each expert runs on just its own tokens."""
 
-    def routed(self, x: Tensor, routing: Routing, layer: Layer[Matrix]) -> Tensor:
+    def routed(self, x: Tensor, routing: Routing, stacks: Stacks) -> Tensor:
         mixed = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids.unique().tolist():
             tokens, choices = torch.where(routing.ids == expert)
-            matrices = (
-                Matrix(stack.values[expert], None if stack.scale is None else stack.scale[expert])
-                for stack in (layer.gate, layer.up, layer.down)
-            )
-            outputs = swiglu(x[tokens], *matrices).float()
+            own = Stacks(*(stack.select(itemgetter(expert)) for stack in stacks))
+            outputs = own.swiglu(x[tokens]).float()
             mixed.index_add_(0, tokens, outputs * routing.weights[tokens, choices, None])
         return mixed.to(x.dtype)
 
 
 class EagerRunner:
-    buckets: list[Bucket] | None = None
     overlaps = False
 
     def __init__(self, layout: Layout, shards: Shards, device: torch.device) -> None:
@@ -44,22 +41,14 @@ class EagerRunner:
 
     @torch.no_grad()
     def launch(self, step: Step) -> Callable[[], list[Sampled | np.ndarray]]:
-        results: dict[int, Sampled | np.ndarray] = {}
-        # Rows of one width form a rectangle with no padding.
-        for width in {len(row.tokens) for row in step.rows}:
-            rows = [row for row in step.rows if len(row.tokens) == width]
-            packed = torch.from_numpy(pack_rows(rows, range(len(rows)), len(rows), width))
-            context = min(self._layout.ring, max(1, *(row.start for row in rows)))
-            ops = SparseOps(
-                self._layout,
-                LocalPrimitives(),
-                self._tensors,
-                unpack_rows(packed.to(self._device)),
-                context,
-                in_slot_order=False,
-            )
-            results.update(zip((row.slot for row in rows), ops.run().cpu().numpy(), strict=True))
-        return lambda: [results[row.slot] for row in step.rows]
+        settings = self._layout.settings
+        bucket = packing.exact_bucket(step, settings.page_size)
+        packed = torch.from_numpy(packing.pack_step(step, bucket, settings)).to(self._device)
+        inputs = unpack(packed, bucket, settings.page_size)
+        method = Method("all", self._layout.config.experts, bucket.tokens)
+        ops = SparseOps(self._layout, LocalPrimitives(), self._tensors, inputs, method)
+        logits = ops.run().cpu().numpy()
+        return lambda: list(logits[packing.places(step, bucket, settings)])
 
     def close(self) -> None:
         self._tensors.clear()

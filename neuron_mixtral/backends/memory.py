@@ -33,7 +33,7 @@ def require_memory(layout: Layout, device: torch.device) -> None:
             f"the model needs {(weights + cache) / GIB:.1f} GiB ({weights / GIB:.1f} of weights, "
             f"{cache / GIB:.1f} of cache), but {device if on_gpu else 'this machine'} has "
             f"{available / GIB:.1f} GiB of memory available. quantize='int8' halves the weights, "
-            "and a lower batch_size or max_length shrinks the cache."
+            "and a lower cache_tokens, batch_size or max_length shrinks the cache."
         )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from neuron_mixtral.checkpoint.names import Names, Stored
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.model.weights import checkpoint_shapes
 
 # Buffers that old checkpoints saved along with their weights.
 _NOT_WEIGHTS = ("rotary_emb.inv_freq", "attn.masked_bias")
@@ -32,7 +33,7 @@ class Tensors:
     def __init__(self, config: ModelConfig, reader: Reader, names: Names) -> None:
         self.files = reader.files
         self._config, self._reader, self._names = config, reader, names
-        self._shapes = config.tensor_shapes()
+        self._shapes = checkpoint_shapes(config)
         self._places = {name: self._locate(name) for name in self._shapes}
         used = {place.name for places in self._places.values() for place in places}
         extra = [n for n in reader.shapes if n not in used and not n.endswith(_NOT_WEIGHTS)]
@@ -43,7 +44,7 @@ class Tensors:
             )
 
     def read(self, name: str) -> Tensor:
-        """A tensor named in `ModelConfig.tensor_shapes`, in the type that the file has."""
+        """A tensor named in `checkpoint_shapes`, in the type that the file has."""
         first, *others = self._places[name]
         tensor = self._read(first)
         if not others:

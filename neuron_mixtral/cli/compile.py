@@ -16,13 +16,15 @@ from neuron_mixtral.cli.options import (
     Target,
     flag_groups,
 )
+from neuron_mixtral.cli.traffic import TrafficFlags
 from neuron_mixtral.core.hardware import find_instance
 
 
-@flag_groups(flags=ShapeFlags)
+@flag_groups(flags=ShapeFlags, traffic=TrafficFlags)
 def compile(
     source: Annotated[str, Argument(help="A hub id, a checkpoint folder or a GGUF file.")],
     flags: OptionFlags,
+    traffic: TrafficFlags,
     output: Annotated[Path, Option(help="The folder to write.")],
     instance: InstanceName = None,
     target: Target = None,
@@ -33,6 +35,9 @@ def compile(
     jobs: Annotated[
         int | None, Option(min=1, help="Compiles to run at once. [default: by cores and memory]")
     ] = None,
+    no_fallback: Annotated[
+        bool, Option("--no-fallback", help="Fail where neuronx-cc refuses; try no plainer form.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Compile a model's graphs into a movable folder. Needs no device and no weights."""
@@ -45,14 +50,20 @@ def compile(
         output.expanduser(),
         options,
         hardware,
+        demand=traffic.traffic,
+        falls_back=not no_fallback,
         hlo_only=hlo_only,
         with_weights=with_weights,
         jobs=jobs,
     )
-    graphs = [bucket._asdict() for bucket in artifact.graphs]
+    graphs = [bucket.record() for bucket in artifact.graphs]
     if as_json:
         described = {"output": str(artifact.folder), "target": artifact.target, "graphs": graphs}
-        print(json.dumps({**described, "settings": vars(artifact.settings)}))
+        print(
+            json.dumps(
+                {**described, "settings": vars(artifact.settings), "fallbacks": artifact.fallbacks}
+            )
+        )
         return
     kind = "HLO only, no NEFFs" if hlo_only else f"NEFFs for {artifact.target}"
     print(f"Wrote {output}: {len(graphs)} graphs ({kind}): {', '.join(map(str, artifact.graphs))}")

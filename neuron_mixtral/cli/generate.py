@@ -10,7 +10,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from neuron_mixtral.cli import terminal
 from neuron_mixtral.cli.inputs import Job, prompt_job, read_jobs
 from neuron_mixtral.cli.options import (
     Json,
@@ -20,6 +19,7 @@ from neuron_mixtral.cli.options import (
     flag_groups,
     integer_list,
 )
+from neuron_mixtral.core import terminal
 from neuron_mixtral.core.completion import Completion
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.errors import RequestError

@@ -7,8 +7,11 @@ from typing import Annotated
 import typer
 
 from neuron_mixtral import __version__
-from neuron_mixtral.cli import cache, compile, deploy, generate, plan, serve, terminal, verify
-from neuron_mixtral.core import progress  # noqa: F401 (progress shows our log lines)
+from neuron_mixtral.cli import cache, compile, deploy, generate, plan, serve, tune, verify
+from neuron_mixtral.core import (
+    progress,  # noqa: F401 (progress shows our log lines)
+    terminal,
+)
 from neuron_mixtral.errors import NeuronMixtralError
 
 app = typer.Typer(
@@ -22,6 +25,7 @@ app.command()(generate.generate)
 app.command()(compile.compile)
 app.command()(plan.plan)
 app.command()(verify.verify)
+app.command()(tune.tune)
 app.command()(serve.serve)
 app.command()(deploy.deploy)
 app.add_typer(cache.app, name="cache")

@@ -33,18 +33,18 @@ class OptionFlags:
         return Options(**values)
 
 
-def _flags(wanted: Callable[[About], bool]) -> type:
+def flags_for(wanted: Callable[[str, About], bool]) -> type:
     flags = []
     for option in fields(Options):
-        if wanted(about := ABOUT[option.name]):
+        if wanted(option.name, about := ABOUT[option.name]):
             kind, shown = (str, "N,...") if about.flag_type is list else (about.flag_type, None)
             hint: Any = Annotated[kind | None, Option(help=about.help, metavar=shown)]
             flags.append((option.name, hint, option.default))
     return make_dataclass("Flags", flags, bases=(OptionFlags,), frozen=True)
 
 
-ShapeFlags = _flags(lambda about: not about.only_to_run)
-LoadFlags = _flags(lambda about: True)
+ShapeFlags = flags_for(lambda _, about: not about.only_to_run)
+LoadFlags = flags_for(lambda *_: True)
 
 
 def integer_list(name: str, text: str) -> list[int]:

@@ -1,49 +1,89 @@
-"""Runs rows whose positions a caller chose, and keeps them to what the cache really holds."""
+"""Runs rows whose positions a caller chose, and keeps them to what the cache really holds.
+
+A caller can go back to an earlier position, so each slot has pages of its own for good: they are
+never shared, and never taken away.
+"""
 
 import numpy as np
 
-from neuron_mixtral.batching.buckets import fit
-from neuron_mixtral.batching.slots import can_resume
+from neuron_mixtral.batching.lanes import Graphs, Prompt
+from neuron_mixtral.core.settings import ceil_div
 from neuron_mixtral.core.step import Row, Step
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.loading.loader import Loaded
+from neuron_mixtral.model.window import window_start
 
 
 class Stepper:
+    """A row's `id` is its slot."""
+
     def __init__(self, loaded: Loaded) -> None:
         self._runner, self._layout = loaded.runner, loaded.layout
+        self._graphs = Graphs(loaded.prices, loaded.layout.settings)
+        self._page_size = loaded.pool.page_size
+        self._ring = loaded.pool.reserve(loaded.layout.settings.max_running)
         self.reset()
 
     def reset(self) -> None:
         """Masks come from positions, so forgetting the lengths empties the cache."""
-        slots = self._layout.settings.slots
+        slots = self._layout.settings.max_running
         self._lengths, self._reached, self._offsets = [0] * slots, [0] * slots, [0] * slots
+        self._damaged_from: list[int | None] = [None] * slots
 
     def logits(self, rows: list[Row], offsets: list[int]) -> np.ndarray:
         """[rows, V] after each row's last token. `offsets` is each row's left padding."""
         for row, offset in zip(rows, offsets, strict=True):
             self._check(row, offset)
-        found = self._step([row for row in rows if len(row.tokens) == 1])
-        chunk = self._layout.settings.chunk_size
-        for (slot, start, tokens, *_), offset in zip(rows, offsets, strict=True):
-            for at in range(0, len(tokens), chunk) if len(tokens) > 1 else ():
-                found |= self._step([Row(slot, start + at, tokens[at : at + chunk])])
-            self._lengths[slot], self._offsets[slot] = start + len(tokens), offset
-            self._reached[slot] = max(self._reached[slot] if start else 0, start + len(tokens))
-        return np.stack([found[row.slot] for row in rows])
+        found = self._decode([self._placed(row) for row in rows if len(row.tokens) == 1])
+        for row, offset in zip(rows, offsets, strict=True):
+            slot, end = row.id, row.start + len(row.tokens)
+            if len(row.tokens) > 1:
+                found[slot] = self._read_prompt(row)
+            # The cache holds zeros in place of what was not finite, so it has to be remembered.
+            if (damaged := self._damaged_from[slot]) is not None and damaged < row.start:
+                found[slot] = np.full_like(found[slot], np.nan)
+            else:
+                self._damaged_from[slot] = None if np.isfinite(found[slot].max()) else row.start
+            self._lengths[slot], self._offsets[slot] = end, offset
+            self._reached[slot] = max(self._reached[slot] if row.start else 0, end)
+        return np.stack([found[row.id] for row in rows])
 
-    def _step(self, rows: list[Row]) -> dict[int, np.ndarray]:
+    def _decode(self, rows: list[Row]) -> dict[int, np.ndarray]:
         if not rows:
             return {}
-        rows, buckets = [row._replace(wants_logits=True) for row in rows], self._runner.buckets
-        bucket = None if buckets is None else fit(buckets, rows, self._layout.ring)
-        results = self._runner.launch(Step(rows, bucket))()
-        return {row.slot: np.asarray(each) for row, each in zip(rows, results, strict=True)}
+        cells = self._page_size * sum(len(row.pages) for row in rows)
+        step = Step(rows, [], self._graphs.for_decoding(len(rows), cells).bucket)
+        results = self._runner.launch(step)()
+        return {row.id: np.asarray(each) for row, each in zip(rows, results, strict=True)}
+
+    def _read_prompt(self, row: Row) -> np.ndarray:
+        """Chunk by chunk, as far as the first whose logits are not finite."""
+        start, tokens, size = row.start, row.tokens, self._page_size
+        while True:
+            first = self._first_page(start)
+            # A chunk must not come round to the pages that it reads.
+            room = (first + self._ring.pages) * size - start
+            wanted = Prompt(0, min(len(tokens), room), size * (ceil_div(start, size) - first))
+            bucket, _, chunks = self._graphs.for_prompts(0, 0, [wanted])
+            chunk = self._placed(Row(row.id, start, tokens[: chunks[0]]))
+            logits = np.asarray(self._runner.launch(Step([], [chunk], bucket))()[0])
+            start, tokens = start + chunks[0], tokens[chunks[0] :]
+            if not tokens or not np.isfinite(logits.max()):
+                return logits
+
+    def _first_page(self, position: int) -> int:
+        return window_start(position, self._ring.window) // self._page_size
+
+    def _placed(self, row: Row) -> Row:
+        first, count = self._first_page(row.start), self._ring.pages
+        numbers = range(first, ceil_div(row.start + len(row.tokens), self._page_size))
+        pages = tuple(row.id * count + number % count for number in numbers)
+        return row._replace(pages=pages, first_page=first, wants_logits=True)
 
     def _check(self, row: Row, offset: int) -> None:
-        config, settings, slot = self._layout.config, self._layout.settings, row.slot
-        if slot >= settings.slots:
-            raise RequestError(f"slot {slot} does not exist: batch_size is {settings.slots}")
+        config, settings, slot = self._layout.config, self._layout.settings, row.id
+        if slot >= settings.max_running:
+            raise RequestError(f"slot {slot} does not exist: batch_size is {settings.max_running}")
         if wrong := [id_ for id_ in row.tokens if not 0 <= id_ < config.vocab_size]:
             raise RequestError(f"token id {wrong[0]} is outside the {config.vocab_size} tokens")
         if (end := row.start + len(row.tokens)) > settings.positions:
@@ -58,7 +98,7 @@ class Stepper:
             raise RequestError(
                 f"slot {slot} holds {self._lengths[slot]} tokens, so cannot go on at {row.start}"
             )
-        if not can_resume(row.start, self._reached[slot], self._layout.ring, config.sliding_window):
+        if not self._ring.can_resume(row.start, self._reached[slot]):
             raise RequestError(
                 f"slot {slot} cannot go back to {row.start}: its window has moved on"
             )

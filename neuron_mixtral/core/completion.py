@@ -28,9 +28,13 @@ class Completion:
     prompt_token_ids: list[int] = field(repr=False)
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    # Prompt tokens that came from shared pages. Equal answers are equal however many did.
+    cached_tokens: int = field(default=0, compare=False)
 
 
-def join_pieces(prompt: Sequence[int], pieces: Sequence[Piece]) -> Completion:
+def join_pieces(
+    prompt: Sequence[int], pieces: Sequence[Piece], cached_tokens: int = 0
+) -> Completion:
     """Plain replies are joined streams, so the two cannot differ. A cut stream ends in "length"."""
     return Completion(
         text="".join(piece.text for piece in pieces),
@@ -39,4 +43,5 @@ def join_pieces(prompt: Sequence[int], pieces: Sequence[Piece]) -> Completion:
         prompt_token_ids=list(prompt),
         logprobs=[piece.logprob for piece in pieces if piece.logprob is not None] or None,
         top_logprobs=[piece.top_logprobs for piece in pieces if piece.top_logprobs] or None,
+        cached_tokens=cached_tokens,
     )

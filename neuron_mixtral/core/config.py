@@ -71,31 +71,3 @@ class ModelConfig:
             for f in fields(self)
             if f.repr and getattr(self, f.name) != getattr(other, f.name)
         ]
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor of the whole model, in loading order. Matrices are [out, in]."""
-        hidden, ffn, experts = self.hidden_size, self.ffn_size, self.experts
-        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        layer: dict[str, tuple[int, ...]] = {
-            "attention_norm": (hidden,),
-            "q": (q, hidden),
-            "k": (kv, hidden),
-            "v": (kv, hidden),
-            **({"q_bias": (q,), "k_bias": (kv,), "v_bias": (kv,)} if self.qkv_bias else {}),
-            "out": (hidden, q),
-            "ffn_norm": (hidden,),
-            **({"router": (experts, hidden)} if experts > 1 else {}),
-            "gate": (experts, ffn, hidden),
-            "up": (experts, ffn, hidden),
-            "down": (experts, hidden, ffn),
-        }
-        return {
-            "embedding": (self.vocab_size, hidden),
-            "head": (self.vocab_size, hidden),
-            "norm": (hidden,),
-            **{
-                f"layers.{index}.{role}": shape
-                for index in range(self.layers)
-                for role, shape in layer.items()
-            },
-        }

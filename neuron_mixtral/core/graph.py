@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -69,3 +69,4 @@ class Graph:
     outputs: tuple[str, ...]
     hlo: Path
     neff: Path | None = None
+    specs: Mapping[str, TensorSpec] = field(default_factory=dict)  # of every input and output

@@ -1,11 +1,30 @@
 """Neuron chips and instances, from AWS's architecture pages. A core is what one rank runs on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from neuron_mixtral.core import validation
 from neuron_mixtral.errors import SettingsError
 
 GIB = 2**30
+# Operations that a NeuronCore does in the time it reads a byte: 95 TFLOPS over 410 GiB/s on
+# Inferentia2 and Trainium, and within a tenth of that on Trainium2.
+OPERATIONS_PER_BYTE = 216
+RING_BYTES_PER_SECOND = 96e9  # between cores. This is an assumption
+
+
+class Efficiency(NamedTuple):
+    """How near a chip comes to its peaks. The default is the floor on a step's time."""
+
+    memory: float = 1.0  # a share of the bandwidth
+    arithmetic: float = 1.0
+    collective_seconds: float = 58e-6  # besides its bytes; AWS's figure for a small all-reduce
+    step_seconds: float = 0.0  # besides everything else
+
+
+# Fitted to runs that others published of AWS's own libraries, not of ours. The benchmark part
+# `published` has those runs, and repeats the fit.
+FITTED = Efficiency(0.58, 0.5, 61e-6, 0.0)
 
 
 @dataclass(frozen=True)
@@ -17,6 +36,8 @@ class Chip:
     physical_cores: int  # behind one logical core: the "logical NeuronCore configuration"
     families: tuple[int, ...]  # libnrt's NRT_INSTANCE_* values
     degrees: tuple[int, ...]  # the group sizes that its interconnect supports
+    doubtful_degrees: tuple[int, ...] = ()  # among those, but never chosen unasked
+    efficiency: Efficiency = FITTED
 
 
 @dataclass(frozen=True)
@@ -24,6 +45,11 @@ class Instance:
     name: str
     chip: Chip
     cores: int
+
+    @property
+    def is_named(self) -> bool:
+        """False for one that stands for any instance of its chip."""
+        return self.name != self.chip.target
 
     @property
     def degrees(self) -> tuple[int, ...]:
@@ -34,12 +60,13 @@ _POWERS = (1, 2, 4, 8, 16, 32, 64)
 CHIPS = {
     chip.target: chip
     for chip in (
-        Chip("inf2", 16 * GIB, 410 * GIB, 95e12, 1, (4, 7), (1, 2, 4, 8, 12, 24)),
+        Chip("inf2", 16 * GIB, 410 * GIB, 95e12, 1, (4, 7), (1, 2, 4, 8, 12, 16, 24), (16,)),
         Chip("trn1", 16 * GIB, 410 * GIB, 95e12, 1, (2, 3), (1, 2, 8, 16, 32)),
         Chip("trn2", 24 * GIB, 2.9e12 / 4, 667e12 / 4, 2, (5, 6, *range(8, 14)), _POWERS),
         Chip("trn3", 36 * GIB, 4.9e12 / 4, 671e12 / 4, 2, (14, 15), _POWERS),
     )
 }
+DEFAULT_CHIP = CHIPS["inf2"]  # what steps are priced for where no hardware is named
 INSTANCES = {
     name: Instance(name, CHIPS[name[:4]], cores)
     for name, cores in {

@@ -84,7 +84,8 @@ class Options:
     )
     batch_size: int | Sequence[int] | None = _option(
         About(
-            "Decode batches; the largest is the slot count. [default: 4]",
+            "The most requests running at once; a list adds smaller decode graphs. "
+            "[default: 4, or what suits the traffic]",
             _sizes(1, 4096),
             list,
             variables="MAX_BATCH_SIZE OPTION_MAX_ROLLING_BATCH_SIZE SM_ON_BATCH_SIZE "
@@ -101,7 +102,11 @@ class Options:
         )
     )
     chunk_size: int | None = _option(
-        About("The widest prefill step. [default: 512]", _integer(1), int)
+        About(
+            "The most prompt tokens in a step. [default: 512, or what suits the traffic]",
+            _integer(1),
+            int,
+        )
     )
     tp_degree: int | None = _option(
         About(
@@ -150,6 +155,20 @@ class Options:
     weights: PathLike | None = _option(
         About("Where a compiled folder's weights are.", only_to_run=True)
     )
+    cache_tokens: int | None = _option(
+        About(
+            "The tokens that all requests can cache together. [default: what a core has left, or "
+            "off a device enough for a full batch]",
+            _integer(1, 2**30),
+            int,
+        )
+    )
+    page_size: int | None = _option(
+        About("Tokens in a page; --max-length gives whole slots. [default: 32]", _integer(1), int)
+    )
+    profile: PathLike | None = _option(
+        About("A file written by `tune`: the forms that work, and their speed.", flag_type=Path)
+    )
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -159,14 +178,20 @@ class Options:
 
     def given(self) -> dict[str, Any]:
         """The `Settings` fields that were given."""
-        values = {each.name: getattr(self, each.name) for each in fields(Settings)}
+        values = {each.name: getattr(self, each.name, None) for each in fields(Settings)}
         return {name: value for name, value in values.items() if value is not None}
 
     def resolve(self, config: ModelConfig) -> tuple[ModelConfig, Settings]:
         """The model with any window override, and complete settings for it."""
         trained = config.trained_positions or DEFAULT_MAX_LENGTH
         settings = Settings(**{"max_length": (min(DEFAULT_MAX_LENGTH, trained),), **self.given()})
-        settings = replace(settings, chunk_size=min(settings.chunk_size, settings.positions))
+        # Neither can be of use beyond this.
+        most = settings.positions * (settings.max_running if self.chunk_size else 1)
+        settings = replace(
+            settings,
+            chunk_size=min(settings.chunk_size, most),
+            page_size=min(settings.page_size, settings.positions),
+        )
         if config.position_limit and settings.positions > config.position_limit:
             raise SettingsError(
                 f"max_length {settings.positions} is above {config.position_limit}, where this "
@@ -185,6 +210,8 @@ class Options:
                 "This checkpoint has sliding_window 4096, which Mixtral first shipped with by "
                 "mistake: text further back is forgotten. sliding_window=0 turns it off."
             )
+        if self.cache_tokens is None:
+            settings = settings.with_full_cache(config.sliding_window)
         return config, settings
 
 

@@ -9,6 +9,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from neuron_mixtral.core.terminal import visible
+
 T = TypeVar("T")
 log = logging.getLogger("neuron_mixtral")
 
@@ -19,7 +21,7 @@ class _UnlessConfigured(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
             prefix = "warning: " if record.levelno == logging.WARNING else ""
-            print(prefix + self.format(record), file=sys.stderr, flush=True)
+            print(visible(prefix + self.format(record)), file=sys.stderr, flush=True)
 
 
 log.addHandler(_UnlessConfigured())

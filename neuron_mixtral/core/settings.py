@@ -1,13 +1,15 @@
 """What shapes a model's graphs and weights, once `Options` have had their defaults filled in."""
 
-from dataclasses import asdict, dataclass
-
-from neuron_mixtral.core.config import ModelConfig
+from dataclasses import asdict, dataclass, replace
 
 DTYPES = ("bfloat16", "float16", "float32")
 MAX_RANKS = 64
 # Never the checkpoint's own limit: some claim a million positions.
 DEFAULT_MAX_LENGTH = 2048
+
+
+def ceil_div(total: int, size: int) -> int:
+    return -(-total // size)
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,40 @@ class Settings:
     tp_degree: int = 1
     dtype: str = "bfloat16"
     quantize: str | None = None
+    cache_tokens: int = 4 * DEFAULT_MAX_LENGTH
+    page_size: int = 32
+    experts: str = "routed"  # or "all", which finds no weight by a run-time index
 
     @property
-    def slots(self) -> int:
+    def max_running(self) -> int:
         return self.batch_size[-1]
 
     @property
     def positions(self) -> int:
         """The most tokens that a sequence may hold."""
         return self.max_length[-1]
+
+    @property
+    def pages(self) -> int:
+        return ceil_div(self.cache_tokens, self.page_size)
+
+    @property
+    def whole_slots(self) -> bool:
+        """Whether a page holds a whole sequence, so that reading it needs no gather."""
+        return self.page_size >= self.positions
+
+    def span(self, window: int | None, length: int | None = None) -> int:
+        """The most pages that a sequence of `length` needs at once: it stops at the window."""
+        pages = ceil_div(length or self.positions, self.page_size)
+        # A window seldom begins at the start of a page, so it reaches into one more.
+        return min(pages, ceil_div(window - 1, self.page_size) + 1) if window else pages
+
+    def with_full_cache(self, window: int | None) -> "Settings":
+        """With pages for a full batch at full length, and for a chunk beyond their windows."""
+        chunk = ceil_div(self.chunk_size, self.page_size)
+        rows = self.max_running
+        pages = min(rows * self.span(window) + chunk, rows * self.span(None))
+        return replace(self, cache_tokens=pages * self.page_size)
 
     def __str__(self) -> str:
         return ", ".join(f"{k} {self.show(v)}" for k, v in asdict(self).items() if v is not None)
@@ -35,7 +62,3 @@ class Settings:
     def show(value: object) -> str:
         """A setting as it is typed on the command line."""
         return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-
-    def ring_cells(self, config: ModelConfig) -> int:
-        """Cache cells a slot: memory stops growing at the window."""
-        return min(self.positions, config.sliding_window or self.positions)

@@ -1,26 +1,53 @@
 """The boundary between batching and the backends: one step's work, and its results."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
 
 
-# In place of a row's one token: whatever the step in flight draws for that slot.
+# In place of a decoding row's token: whatever the step in flight draws for the row with that id.
 PENDING = -1
+
+
+class Lane(NamedTuple):
+    """The static shape of one kind of work in a graph. The default is an empty lane."""
+
+    batch: int = 0  # rows
+    width: int = 0  # new tokens: of each row in a decode lane, of all together in a prompt lane
+    context: int = 0  # cache cells read by all rows together, in whole pages
+
+    def __str__(self) -> str:
+        return f"b{self.batch}-w{self.width}-c{self.context}"
 
 
 class Bucket(NamedTuple):
     """The static shape of one graph."""
 
-    batch: int  # rows
-    width: int  # new tokens a row
-    context: int  # cache cells read a row
+    decode: Lane = Lane()
+    prompt: Lane = Lane()
+
+    @property
+    def tokens(self) -> int:
+        return self.decode.batch * self.decode.width + self.prompt.width
+
+    @property
+    def rows(self) -> int:
+        return self.decode.batch + self.prompt.batch
+
+    @property
+    def main_lane(self) -> Lane:
+        """The lane that a graph is listed under."""
+        return self.prompt if self.prompt.batch else self.decode
+
+    def record(self) -> dict[str, Any]:
+        """As manifests and `--json` give it."""
+        lanes = {name: lane._asdict() for name, lane in self._asdict().items()}
+        return self.main_lane._asdict() | lanes
 
     def __str__(self) -> str:
-        return f"b{self.batch}-w{self.width}-c{self.context}"
+        return "_".join(str(lane) for lane in (self.prompt, self.decode) if lane.batch)
 
 
 class Draw(NamedTuple):
@@ -34,37 +61,41 @@ class Draw(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Extend the sequence in `slot`, which has `start` tokens cached, by `tokens`."""
+    """Extend the sequence `id`, which has `start` tokens cached, by `tokens`."""
 
-    slot: int
+    id: int
     start: int
     tokens: list[int]
+    pages: tuple[int, ...] = ()  # every page that it reads or writes, in order
+    first_page: int = 0  # how many of the sequence's pages come before those, behind its window
     draw: Draw = Draw()
     wants_logits: bool = False
 
 
-@dataclass(frozen=True)
-class Step:
-    rows: list[Row]
+class Step(NamedTuple):
+    decoding: list[Row]  # one token each
+    prompts: list[Row]
     bucket: Bucket | None  # None where the backend runs exact shapes
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.decoding + self.prompts
 
 
 class Sampled(NamedTuple):
     token: int
-    logprob: float
+    logprob: float  # not finite if any of the row's tokens gave a value that was not
 
 
 class Runner(Protocol):
-    """A loaded model and its cache. Steps run one at a time, in order."""
+    """A loaded model and its pages. Steps run one at a time, in order."""
 
-    # The graphs on offer, or None if any mix of rows can share a step.
-    buckets: list[Bucket] | None
     # Whether `launch` returns while the step is still running. If so, it may be called again
     # before that step has been collected, unless the step wants logits, and accepts `PENDING`.
     overlaps: bool
 
     def launch(self, step: Step) -> "Callable[[], list[Sampled | np.ndarray]]":
-        """Start a step, and return a function that waits for one result a row.
+        """Start a step, and return a function that waits for one result for each of `step.rows`.
 
         A result is the float32 logits after the row's last token, or the token drawn from them.
         A row that wants logits always gets logits.

@@ -25,7 +25,7 @@ WEIGHTS_VARIABLE = f"{OWN_PREFIX}WEIGHTS"
 LONGEST_TIMEOUT = 3600
 MAX_VOLUME_GB = 512
 _HOSTED = [name for name in INSTANCES if name not in ("trn2.3xlarge", "trn2u.48xlarge")]
-_BUSY_SHARE = 0.8  # of the slots: scale out before requests have to queue
+_BUSY_SHARE = 0.8  # of the requests that can run: scale out before requests have to queue
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
             "ProductionVariants": [{"ModelName": version, **variant}],
         },
         "update_endpoint" if wishes.update else "create_endpoint": endpoint,
-        **_scaling(wishes, artifact.settings.slots),
+        **_scaling(wishes, artifact.settings.max_running),
     }
     return Deployment(wishes, prefix, contents, requests)
 
@@ -169,7 +169,7 @@ def _variant(instance: Instance, count: int, size: int) -> dict[str, Any]:
     return variant
 
 
-def _scaling(wishes: Wishes, slots: int) -> dict[str, dict[str, Any]]:
+def _scaling(wishes: Wishes, max_running: int) -> dict[str, dict[str, Any]]:
     if not wishes.autoscales:
         return {}
     target = scaling_target(wishes.name)
@@ -185,7 +185,7 @@ def _scaling(wishes: Wishes, slots: int) -> dict[str, dict[str, Any]]:
             "PolicyName": policy_name(wishes.name),
             "PolicyType": "TargetTrackingScaling",
             "TargetTrackingScalingPolicyConfiguration": {
-                "TargetValue": slots * _BUSY_SHARE,
+                "TargetValue": max_running * _BUSY_SHARE,
                 "PredefinedMetricSpecification": metric,
                 # An instance takes many minutes to load, so one is not given up lightly.
                 "ScaleOutCooldown": 300,

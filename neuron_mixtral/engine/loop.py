@@ -7,8 +7,7 @@ device is busy again. The end of a text is therefore seen one step late, and tha
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,15 +19,11 @@ from neuron_mixtral.engine.request import Event, Request
 from neuron_mixtral.errors import BackendError
 
 
-@dataclass
-class Counters:
-    steps: int = 0
-    tokens: int = 0  # real tokens computed
-    padded_tokens: int = 0  # places in a bucket that held none
-
-
 class _Launched(NamedTuple):
-    receivers: list[Sequence | None]
+    number: int
+    sequences: list[Sequence]  # of each row
+    awaited: set[Sequence]  # those that get a token; the others are in the middle of a prompt
+    discarded: set[Sequence]  # those that have begun again since, so that this step is void
     wait: Callable[[], list[Sampled | np.ndarray]]
     wants_logits: bool
 
@@ -46,7 +41,6 @@ class Engine:
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self.runner, self.scheduler = runner, scheduler
-        self.counters = Counters()
         self._requests: dict[Sequence, Request] = {}
         self._in_flight: _Launched | None = None
 
@@ -59,7 +53,7 @@ class Engine:
         self.scheduler.add(request.sequence)
 
     def cancel(self, request: Request) -> None:
-        """Free the request's slot. It gets no more events. Does nothing if it has ended."""
+        """Free the request's pages. It gets no more events. Does nothing if it has ended."""
         if self._requests.pop(request.sequence, None):
             self.scheduler.finish(request.sequence)
             request.close()
@@ -75,33 +69,50 @@ class Engine:
             tokens = self._commit(launched)
         return [(token.request, self._event(token)) for token in tokens]
 
+    def stats(self) -> dict[str, int]:
+        """Safe to call from any thread."""
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        return {
+            **vars(scheduler.counters),
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting) + len(scheduler.seated),
+            "pages": pool.count,
+            "pages_in_use": pool.in_use,
+        }
+
     def _launch(self) -> _Launched | None:
-        receivers, step = self.scheduler.schedule()
+        number = self.scheduler.counters.steps
+        sequences, step = self.scheduler.schedule()
         if step is None:
             return None
-        wait = self.runner.launch(step)
-        real = sum(len(row.tokens) for row in step.rows)
-        self.counters.steps += 1
-        self.counters.tokens += real
-        if step.bucket:
-            self.counters.padded_tokens += step.bucket.batch * step.bucket.width - real
-        return _Launched(receivers, wait, any(row.wants_logits for row in step.rows))
+        awaited = {s for s in sequences if s.num_computed >= len(s.tokens)}
+        wants_logits = any(row.wants_logits for row in step.rows)
+        return _Launched(number, sequences, awaited, set(), self.runner.launch(step), wants_logits)
 
     def _commit(self, launched: _Launched) -> list[_Token]:
         """Wait for a step, and append its tokens."""
-        tokens = []
-        for sequence, result in zip(launched.receivers, launched.wait(), strict=True):
-            if sequence is None or sequence.finished:
+        tokens, is_damaged = [], False
+        for sequence, result in zip(launched.sequences, launched.wait(), strict=True):
+            is_drawn = isinstance(result, Sampled)
+            is_finite = math.isfinite(result[1] if is_drawn else np.max(result))
+            is_damaged |= not is_finite
+            if sequence.finished or sequence in launched.discarded:
                 continue
             request = self._requests[sequence]
-            picked = (
-                (*result, None) if isinstance(result, Sampled) else request.sampler.pick(result)
-            )
-            finish_reason = sequence.append(picked[0])
-            is_finite = math.isfinite(picked[1])
-            if finish_reason or not is_finite:
-                self.scheduler.finish(sequence, keep_prefix=is_finite)
-            tokens.append(_Token(request, *picked, finish_reason))
+            if not is_finite:
+                self.scheduler.finish(sequence)
+                tokens.append(_Token(request, 0, math.nan, None, None))
+            elif sequence in launched.awaited:
+                picked: Any = (
+                    (*result, None) if is_drawn else request.sampler.pick(np.asarray(result))
+                )
+                if finish_reason := sequence.append(picked[0]):
+                    self.scheduler.finish(sequence)
+                tokens.append(_Token._make((request, *picked, finish_reason)))
+        if is_damaged:
+            misled = self.scheduler.retract(launched.number)
+            if self._in_flight:
+                self._in_flight.discarded.update(misled)
         return tokens
 
     def _event(self, token: _Token) -> Event:

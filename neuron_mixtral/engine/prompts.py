@@ -21,6 +21,12 @@ class Prompts:
     config: ModelConfig
     tokenizer: Tokenizer | None
     max_length: int
+    cache_tokens: int | None = None  # where the pool holds less than one request at max_length
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt and its answer. The last is never cached."""
+        return self.cache_tokens + 1 if self.cache_tokens else self.max_length
 
     @property
     def eos_ids(self) -> list[int]:
@@ -52,6 +58,10 @@ class Prompts:
                 f"the prompt has {len(prompt)} tokens, but max_length is {self.max_length}, "
                 "which must leave room for a new token"
             )
+        if self.cache_tokens and len(prompt) > self.cache_tokens:
+            raise RequestError(
+                f"the prompt has {len(prompt)} tokens, but cache_tokens is {self.cache_tokens}"
+            )
         return self._ids("the prompt", prompt)
 
     def encode_chat(self, messages: Any) -> list[int]:
@@ -65,10 +75,11 @@ class Prompts:
         # A stop string that is just a special token counts as that stop id.
         spelled = (self.require_tokenizer("a stop string").special_id(stop) for stop in params.stop)
         more = [id_ for id_ in spelled if id_ is not None and id_ < self.config.vocab_size]
-        if len(ids) + params.min_new_tokens > self.max_length:
+        if len(ids) + params.min_new_tokens > self.longest:
+            limit = "cache_tokens" if self.cache_tokens else "max_length"
             raise RequestError(
                 f"the prompt's {len(ids)} tokens and min_new_tokens {params.min_new_tokens} "
-                f"exceed max_length {self.max_length}"
+                f"exceed {limit} {getattr(self, limit)}"
             )
         eos_ids = () if params.ignore_eos else tuple(self.eos_ids)
         endings = _endings((*params.stop_token_ids, *more), eos_ids)

@@ -8,7 +8,6 @@ from typing import Any
 
 from neuron_mixtral.batching.admission import ADMISSIONS
 from neuron_mixtral.batching.scheduler import Scheduler
-from neuron_mixtral.batching.slots import Slots
 from neuron_mixtral.core.completion import Completion, Piece, join_pieces
 from neuron_mixtral.core.files import PathLike
 from neuron_mixtral.core.options import Options
@@ -25,12 +24,13 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 class Session:
     def __init__(self, source: PathLike, options: Options) -> None:
-        admission, loaded = ADMISSIONS[options.batching], loader.load(source, options)
+        loaded = loader.load(source, options)
         self.backend, self.layout = loaded.backend, loaded.layout
         config, settings = self.layout.config, self.layout.settings
-        slots = Slots(settings.slots, self.layout.ring, config.sliding_window)
-        scheduler = Scheduler(admission, slots, settings.chunk_size, loaded.runner.buckets)
-        self.prompts = Prompts(config, loaded.tokenizer, settings.positions)
+        scheduler = Scheduler(ADMISSIONS[options.batching], loaded.pool, settings, loaded.prices)
+        if options.batch_size:  # it may be below an artifact's
+            scheduler.seats = options.given()["batch_size"][-1]
+        self.prompts = Prompts(config, loaded.tokenizer, settings.positions, loaded.pool.longest)
         self.worker = Worker(Engine(loaded.runner, scheduler))
         self._finalize = weakref.finalize(self, self.worker.close)
 
@@ -91,4 +91,6 @@ class Session:
                 while not (pieces[request] and pieces[request][-1].finish_reason):
                     owner, piece = next(events)
                     pieces[owner].append(piece)
-                yield join_pieces(request.prompt, pieces.pop(request))
+                yield join_pieces(
+                    request.prompt, pieces.pop(request), request.sequence.num_cached or 0
+                )

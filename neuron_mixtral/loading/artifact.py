@@ -7,22 +7,23 @@ import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from neuron_mixtral.core import files, progress
 from neuron_mixtral.core.config import ModelConfig
-from neuron_mixtral.core.graph import Graph
+from neuron_mixtral.core.graph import Graph, TensorSpec
 from neuron_mixtral.core.options import Options
 from neuron_mixtral.core.settings import Settings
-from neuron_mixtral.core.step import Bucket
+from neuron_mixtral.core.step import Bucket, Lane
 from neuron_mixtral.errors import ArtifactError
 from neuron_mixtral.version import __version__
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 
@@ -39,16 +40,29 @@ class Artifact:
     target: str | None
     compiler_version: str | None
     compiler_flags: tuple[str, ...]
+    # Each graph's expected seconds, which the scheduler chooses by. Format 1 has none.
+    prices: dict[Bucket, float] = field(default_factory=dict)
+    # What the compiler refused, and the plainer form that took its place.
+    fallbacks: tuple[dict[str, str], ...] = ()
     checksums: dict[str, str] = field(default_factory=dict)  # of every file but the manifest
+    format_version: int = FORMAT_VERSION
 
     def require_options(self, options: Options) -> None:
         """Graphs cannot change after compiling, so an option must agree with them or be absent."""
         given, have = options.given(), asdict(self.settings)
-        if "chunk_size" in given:
-            given["chunk_size"] = min(given["chunk_size"], self.settings.positions)
-        for name in ("batch_size", "max_length"):  # the largest alone describes a list well enough
-            if given.get(name) == have[name][-1:]:
+        settings = self.settings
+        if self.format_version == 1 and (paged := given.keys() & {"cache_tokens", "page_size"}):
+            raise ArtifactError(
+                f"{self.folder} is of format 1, which has no pages; "
+                f"to set {min(paged)}, compile again"
+            )
+        for name in ("chunk_size", "page_size"):  # one too large to be of use was cut down
+            if given.get(name, 0) > have[name] >= settings.positions:
                 del given[name]
+        if given.get("max_length") == settings.max_length[-1:]:
+            del given["max_length"]
+        if len(sizes := given.get("batch_size", ())) == 1 and sizes[0] <= settings.max_running:
+            del given["batch_size"]  # it caps the requests that run at once
         if options.sliding_window is not None:
             given["sliding_window"] = options.sliding_window
             have["sliding_window"] = self.config.sliding_window or 0
@@ -77,6 +91,22 @@ def is_artifact(source: str | os.PathLike[str]) -> bool:
 
 def check_destination(folder: Path) -> None:
     """Only an empty folder or an earlier artifact, with nothing else in it, is ever replaced."""
+
+    def identity() -> tuple[int, int] | None:
+        with suppress(OSError):
+            return (found := folder.stat()).st_ino, found.st_ctime_ns
+        return None
+
+    while True:  # another writer may replace the folder while we look through it
+        before = identity()
+        try:
+            return _check_contents(folder)
+        except (ArtifactError, FileNotFoundError):
+            if identity() == before:
+                raise
+
+
+def _check_contents(folder: Path) -> None:
     if not folder.exists():
         return
     if folder.is_mount() or Path.cwd().is_relative_to(folder.resolve()):
@@ -88,7 +118,7 @@ def check_destination(folder: Path) -> None:
         raise ArtifactError(f"{folder} exists and is not a folder")
     try:
         ours = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["checksums"]}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         ours = set()
     for path in folder.rglob("*"):
         if not path.is_dir() and path.relative_to(folder).as_posix() not in ours:
@@ -116,7 +146,7 @@ def write(artifact: Artifact, add_files: Callable[[Path], None]) -> Artifact:
     try:
         with files.publishing(destination) as staging:
             (staging / "graphs").mkdir()
-            graphs = [_copy_graph(b, graph, staging) for b, graph in artifact.graphs.items()]
+            graphs = [_copy_graph(artifact, bucket, staging) for bucket in artifact.graphs]
             add_files(staging)
             manifest = {
                 "format_version": FORMAT_VERSION,
@@ -130,24 +160,31 @@ def write(artifact: Artifact, add_files: Callable[[Path], None]) -> Artifact:
                 "target": artifact.target,
                 "compiler_version": artifact.compiler_version,
                 "compiler_flags": artifact.compiler_flags,
+                "fallbacks": artifact.fallbacks,
                 "graphs": graphs,
                 "checksums": files.checksums(staging),
             }
             manifest["field_checksums"] = {k: files.json_checksum(v) for k, v in manifest.items()}
             (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
+            written = _manifest(staging)
             check_destination(destination)
     except OSError as fault:
         raise ArtifactError(f"cannot write {artifact.folder}: {fault}") from fault
-    return _described(destination, _manifest(destination))
+    return _described(destination, written)
 
 
-def _copy_graph(bucket: Bucket, graph: Graph, folder: Path) -> dict[str, Any]:
-    record: dict[str, Any] = {**bucket._asdict(), "hlo": None, "neff": None}
+def _copy_graph(artifact: Artifact, bucket: Bucket, folder: Path) -> dict[str, Any]:
+    graph = artifact.graphs[bucket]
+    record: dict[str, Any] = bucket.record() | {
+        "expected_seconds": artifact.prices[bucket],
+        "neff": None,
+    }
     for kind, path in (("hlo", graph.hlo), ("neff", graph.neff)):
         if path:
             record[kind] = f"graphs/{bucket}.{kind}"
             shutil.copyfile(path, folder / record[kind])
-    return {**record, "inputs": graph.inputs, "outputs": graph.outputs}
+    specs = {name: spec._asdict() for name, spec in graph.specs.items()}
+    return {**record, "inputs": graph.inputs, "outputs": graph.outputs, "tensors": specs}
 
 
 def read(source: str | os.PathLike[str]) -> Artifact:
@@ -188,12 +225,12 @@ def _manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(path.read_bytes())
         version = manifest["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as fault:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as fault:
         raise ArtifactError(f"{path} is not a manifest written by `compile`: {fault}") from fault
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ArtifactError(
             f"{path} has format_version {version!r}, and this neuron-mixtral {__version__} reads "
-            f"{FORMAT_VERSION}; upgrade it, or compile again"
+            f"1 to {FORMAT_VERSION}; upgrade it, or compile again"
         )
     checksums = manifest.pop("field_checksums", None)
     checksums = checksums if isinstance(checksums, dict) else {}
@@ -204,18 +241,31 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 
 def _described(folder: Path, manifest: dict[str, Any]) -> Artifact:
-    graphs = {}
+    stored, config = manifest["settings"], ModelConfig.from_dict(manifest["model"])
+    lists = {name: tuple(stored[name]) for name in ("batch_size", "max_length")}
+    settings, is_format_1 = Settings(**{**stored, **lists}), manifest["format_version"] == 1
+    if is_format_1:  # its graphs have no pages, but the torch backend does
+        settings = replace(settings, page_size=min(settings.page_size, settings.positions))
+        settings = settings.with_full_cache(config.sliding_window)
+    graphs, prices = {}, {}
     for record in manifest["graphs"]:
-        bucket = Bucket(record["batch"], record["width"], record["context"])
+        if is_format_1:
+            lane = Lane(record["batch"], record["width"], record["context"])
+            bucket = Bucket(decode=lane) if lane.width == 1 else Bucket(prompt=lane)
+        else:
+            bucket = Bucket(*(Lane(**record[name]) for name in Bucket._fields))
+            prices[bucket] = record["expected_seconds"]
         neff = record["neff"] and folder / record["neff"]
         names = tuple(record["inputs"]), tuple(record["outputs"])
-        graphs[bucket] = Graph(str(bucket), *names, folder / record["hlo"], neff)
-    stored = manifest["settings"]
-    lists = {name: tuple(stored[name]) for name in ("batch_size", "max_length")}
+        specs = {
+            name: TensorSpec(tuple(spec["shape"]), spec["dtype"])
+            for name, spec in record.get("tensors", {}).items()
+        }
+        graphs[bucket] = Graph(str(bucket), *names, folder / record["hlo"], neff, specs)
     return Artifact(
         folder=folder,
-        config=ModelConfig.from_dict(manifest["model"]),
-        settings=Settings(**{**stored, **lists}),
+        config=config,
+        settings=settings,
         graphs=graphs,
         source=manifest["source"],
         revision=manifest["revision"],
@@ -224,5 +274,8 @@ def _described(folder: Path, manifest: dict[str, Any]) -> Artifact:
         target=manifest["target"],
         compiler_version=manifest["compiler_version"],
         compiler_flags=tuple(manifest["compiler_flags"]),
+        prices=prices,
+        fallbacks=tuple(manifest.get("fallbacks", ())),
         checksums=manifest["checksums"],
+        format_version=manifest["format_version"],
     )

@@ -1,4 +1,4 @@
-"""From a checkpoint to its graphs, and to an artifact."""
+"""From a checkpoint to an artifact."""
 
 import itertools
 import logging
@@ -6,36 +6,23 @@ from pathlib import Path
 
 import safetensors
 import safetensors.torch
+import torch
 
 from neuron_mixtral.backends.weights import Shards, stream_shards
-from neuron_mixtral.batching.buckets import bucket_list
 from neuron_mixtral.compile.cache import Cache
-from neuron_mixtral.compile.graphs import compile_all, lower_all
 from neuron_mixtral.compile.neuronx_cc import Compiler
 from neuron_mixtral.core.files import PathLike
-from neuron_mixtral.core.graph import Graph
 from neuron_mixtral.core.hardware import Instance
 from neuron_mixtral.core.options import Options
-from neuron_mixtral.core.step import Bucket
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.loading import artifact
+from neuron_mixtral.loading.graphs import REMEDIES, build
 from neuron_mixtral.loading.source import resolve
-from neuron_mixtral.model.program import StepProgram
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.planning import memory
+from neuron_mixtral.planning.brief import Brief
+from neuron_mixtral.planning.traffic import Demand
 
 log = logging.getLogger(__name__)
-
-
-def build_graphs(
-    layout: Layout, cache: Cache, compiler: Compiler | None = None, jobs: int | None = None
-) -> dict[Bucket, Graph]:
-    """Every bucket's HLO, and with a compiler its NEFF."""
-    buckets = bucket_list(layout.settings, layout.ring)
-    graphs = lower_all([StepProgram.of(layout, bucket) for bucket in buckets], cache)
-    if compiler:
-        graphs = compile_all(graphs, compiler, cache, jobs)
-    return dict(zip(buckets, graphs, strict=True))
 
 
 def build_artifact(
@@ -44,33 +31,39 @@ def build_artifact(
     options: Options,
     instance: Instance | None,
     *,
+    demand: Demand | None = None,
     hlo_only: bool = False,
     with_weights: bool = False,
     jobs: int | None = None,
+    falls_back: bool = True,
 ) -> artifact.Artifact:
     """Everything that can be refused is checked before the first graph is lowered."""
     if instance is None and not hlo_only:
         raise SettingsError("name the hardware with --instance or --target, or pass --hlo-only")
     if hlo_only and jobs is not None:
         raise SettingsError("--jobs counts runs of neuronx-cc, and --hlo-only makes none")
+    if hlo_only and not falls_back:
+        raise SettingsError("--no-fallback is about neuronx-cc, which --hlo-only does not run")
     if artifact.is_artifact(path):
         raise SettingsError(f"{path} is compiled already; compile its checkpoint instead")
     artifact.check_destination(output)
     artifact.warn_of_leftovers(output)
     source = resolve(path, options)
-    config, settings, checkpoint = source.config, source.settings, source.checkpoint
+    checkpoint = source.checkpoint
     assert checkpoint
-    if instance:
-        settings = memory.fit_to(instance, config, settings, options.tp_degree)
-    layout = Layout(config, settings)
-    compiler = None if hlo_only or instance is None else Compiler.find(instance.chip)
+    brief = Brief.of(Layout(source.config, source.settings), options, demand)
+    design = brief.design(instance)
+    compiler = None if hlo_only else Compiler.find(design.chip, design.flags)
+    if compiler and brief.profile:
+        brief.profile.require_compiler(compiler.version)
     tokenizer = source.tokenizer()
     tensors = None
     if with_weights:
-        artifact.check_space(output, layout.weight_bytes * layout.ranks)
+        artifact.check_space(output, design.layout.weight_bytes * design.layout.ranks)
         tensors = checkpoint.tensors()
-    log.info("Compiling for %s", settings)
-    graphs = build_graphs(layout, Cache(options.cache_dir), compiler, jobs)
+    log.info("Compiling for %s", design.layout.settings)
+    built = build(design, Cache(options.cache_dir), compiler, jobs, REMEDIES if falls_back else {})
+    layout, compiler = built.design.layout, built.compiler
 
     def add_files(folder: Path) -> None:
         if tokenizer:
@@ -80,16 +73,18 @@ def build_artifact(
 
     described = artifact.Artifact(
         folder=output,
-        config=config,
-        settings=settings,
-        graphs=graphs,
+        config=layout.config,
+        settings=layout.settings,
+        graphs=built.graphs,
         source=checkpoint.location.name,
         revision=checkpoint.location.revision,
         has_weights=with_weights,
-        instance=instance.name if instance and instance.name != instance.chip.target else None,
+        instance=instance.name if instance and instance.is_named else None,
         target=instance.chip.target if instance else None,
         compiler_version=compiler.version if compiler else None,
         compiler_flags=compiler.flags if compiler else (),
+        prices=built.design.expected,
+        fallbacks=built.fallbacks,
     )
     return artifact.write(described, add_files)
 
@@ -102,7 +97,10 @@ def _save_shards(shards: Shards, ranks: int, folder: Path) -> None:
             path = folder / artifact.weight_file(next(iter(tensors)), rank)
             path.parent.mkdir(parents=True, exist_ok=True)
             # Cloned, because safetensors refuses tensors that share memory, as tied ones do.
-            parts = {name: shard(rank).clone() for name, shard in tensors.items()}
+            parts = {
+                name: shard(rank).clone(memory_format=torch.contiguous_format)
+                for name, shard in tensors.items()
+            }
             try:
                 safetensors.torch.save_file(parts, path)
             except safetensors.SafetensorError as fault:

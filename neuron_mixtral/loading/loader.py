@@ -1,34 +1,35 @@
 """From a source and options to a running backend. Every check comes before any weight is read."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 from safetensors import safe_open
 
-from neuron_mixtral.backends import choice
-from neuron_mixtral.backends.compiled import CompiledRunner
+from neuron_mixtral.backends import choice, format1
+from neuron_mixtral.backends.compiled import TRANSFERS, CompiledRunner, PagedWire, Wire
 from neuron_mixtral.backends.device import Device
 from neuron_mixtral.backends.eager import EagerRunner
 from neuron_mixtral.backends.memory import require_memory
 from neuron_mixtral.backends.neuron import device as neuron
 from neuron_mixtral.backends.sim import SimDevice
 from neuron_mixtral.backends.weights import Shards, stream_shards
+from neuron_mixtral.batching.pages import PagePool, Pool
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.neuronx_cc import Compiler
-from neuron_mixtral.core import progress
+from neuron_mixtral.core import forks, progress
 from neuron_mixtral.core.files import PathLike
 from neuron_mixtral.core.options import Options
-from neuron_mixtral.core.step import Runner
-from neuron_mixtral.errors import ArtifactError
+from neuron_mixtral.core.step import Bucket, Runner
+from neuron_mixtral.errors import ArtifactError, SettingsError
 from neuron_mixtral.loading import artifact as artifacts
 from neuron_mixtral.loading.artifact import Artifact
-from neuron_mixtral.loading.building import build_graphs
-from neuron_mixtral.loading.source import Source, resolve
+from neuron_mixtral.loading.graphs import build
+from neuron_mixtral.loading.source import resolve
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.planning import memory
+from neuron_mixtral.planning.brief import Brief
 from neuron_mixtral.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -40,49 +41,80 @@ class Loaded:
     layout: Layout
     tokenizer: Tokenizer | None
     runner: Runner
+    pool: Pool
+    prices: Mapping[Bucket, float] | None  # of each graph; None where shapes are exact
 
 
 def load(path: PathLike, options: Options) -> Loaded:
     backend = choice.choose_backend(options.backend)
     torch_device = choice.choose_device(backend, options.device)
     source = resolve(path, options, backend)
-    artifact, settings, compiler = source.artifact, source.settings, None
-    if backend == "neuron" and artifact:
+    artifact, layout, compiler = source.artifact, Layout(source.config, source.settings), None
+    if options.profile is not None and (artifact or backend == "torch"):
+        raise SettingsError(
+            "a profile chooses the graphs to compile, so it does not apply to "
+            + ("a compiled folder" if artifact else "the torch backend")
+        )
+    design = None
+    if artifact and backend == "neuron":
         _require_runnable(artifact)
-    elif backend == "neuron":
-        host = neuron.this_host()
-        settings = memory.fit_to(host, source.config, settings, options.tp_degree)
-        compiler = Compiler.find(host.chip)
+    elif not artifact and backend != "torch":
+        brief = Brief.of(layout, options)
+        design = brief.design(neuron.this_host() if backend == "neuron" else None)
+        layout = design.layout
+        compiler = Compiler.find(design.chip, design.flags) if backend == "neuron" else None
+        if compiler and brief.profile:
+            brief.profile.require_compiler(compiler.version)
     if artifact:
         artifacts.verify_files(artifact)
-
-    layout, tokenizer = Layout(source.config, settings), source.tokenizer()
-    log.info("Loading with %s", settings)
+    tokenizer = source.tokenizer()
+    log.info("Loading with %s", layout.settings)
     if backend != "neuron":
         require_memory(layout, torch_device)
-    shards = _open_weights(source, layout)
+    # This downloads and checks the files. They are read later, a tensor at a time.
+    read = source.checkpoint.tensors().read if source.checkpoint else None
+
+    pool: Pool
     if backend == "torch":
-        return Loaded(backend, layout, tokenizer, torch_runner(layout, shards, torch_device))
-    cache = Cache(options.cache_dir)
-    graphs = artifact.graphs if artifact else build_graphs(layout, cache, compiler)
+        shards = stream_shards(layout, read) if read else _stored_shards(artifact)
+        if not read and artifact and artifact.format_version == 1:
+            shards = format1.contracted_first(shards)
+        pool = PagePool(layout.settings, layout.config.sliding_window)
+        return Loaded(
+            backend, layout, tokenizer, torch_runner(layout, shards, torch_device), pool, None
+        )
+
+    if artifact:
+        graphs, prices = artifact.graphs, artifact.prices
+    else:
+        assert design
+        design, graphs, *_ = build(design, Cache(options.cache_dir), compiler)
+        layout, prices = design.layout, design.expected
+    wire: Wire = PagedWire(layout, graphs)
+    pool = PagePool(layout.settings, layout.config.sliding_window)
+    if artifact and artifact.format_version == 1:
+        wire = rings = format1.RingWire(layout.config, layout.settings, graphs)
+        pool, prices = format1.Slots(rings), rings.prices()
     device = open_device(backend, layout.ranks)
     try:
-        return Loaded(backend, layout, tokenizer, CompiledRunner(layout, device, graphs, shards))
+        shards = wire.shards(read) if read else _stored_shards(artifact)
+        runner = CompiledRunner(wire, device, graphs, shards)
     except BaseException:
         device.close()
         raise
+    return Loaded(backend, layout, tokenizer, runner, pool, prices)
 
 
 def open_device(backend: str, ranks: int) -> Device:
+    forks.claim(backend)
     return neuron.NeuronDevice(ranks) if backend == "neuron" else SimDevice(ranks)
 
 
 def torch_runner(layout: Layout, shards: Shards, device: torch.device) -> Runner:
     if device.type != "cpu":
         return EagerRunner(layout, shards, device)
-    from neuron_mixtral.backends.cpu.runner import (
-        CpuRunner,  # only this backend pays for Numba's import
-    )
+    # Only this backend pays for Numba's import.
+    from neuron_mixtral.backends.cpu.runner import CpuRunner
 
     return CpuRunner(layout, shards)
 
@@ -104,20 +136,14 @@ def _require_runnable(artifact: Artifact) -> None:
     log.info("The artifact was compiled by neuronx-cc %s", artifact.compiler_version)
 
 
-def _open_weights(source: Source, layout: Layout) -> Shards:
-    """Downloads and checks the files. Iterating reads them."""
-    if source.checkpoint:
-        return stream_shards(layout, source.checkpoint.tensors().read)
-    assert source.artifact
-    return _stored_shards(source.artifact, layout)
+def _stored_shards(artifact: Artifact | None) -> Shards:
+    assert artifact, "a source has either a checkpoint or an artifact's own weights"
 
-
-def _stored_shards(artifact: Artifact, layout: Layout) -> Shards:
     def read(name: str, rank: int) -> torch.Tensor:
-        path: Path = artifact.folder / artifacts.weight_file(name, rank)
-        with safe_open(path, "pt") as file:
+        with safe_open(artifact.folder / artifacts.weight_file(name, rank), "pt") as file:
             return file.get_tensor(name)
 
-    names = list(layout.weight_specs())
+    graph = next(iter(artifact.graphs.values()))
+    names = [name for name in graph.inputs if name not in {*graph.outputs, *TRANSFERS}]
     for name in progress.track(names, "Loading weights", len(names)):
         yield name, partial(read, name)

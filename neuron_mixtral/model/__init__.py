@@ -1,6 +1,7 @@
 """The decoder's mathematics.
 
-Shapes: B rows, Q new tokens a row, T tokens in all, C cache cells read, R cells in a ring,
-H hidden size, D head size, E experts, K experts a token, I expert width, V vocabulary.
-Head counts, I and V are one rank's share unless a comment says otherwise.
+Shapes: T tokens in a step, B decoding rows, C prompt tokens, P pages read, S cells in a page,
+H hidden size, D head size, G query heads for each KV head, E experts, K experts a token,
+I expert width, V vocabulary. Head counts, I and V are one rank's share unless a comment says
+otherwise.
 """

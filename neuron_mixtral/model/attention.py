@@ -1,112 +1,141 @@
-"""Grouped-query attention over a ring cache, in static shapes.
+"""Grouped-query attention over a pool of pages, in static shapes.
 
-A slot has R cells and one scratch cell for padding. Position p lives in cell p mod R. With
-R = 4, a row that starts at position 6 finds
+Each lane lists the pages that its rows read, with the row that owns each entry. With pages of 4
+cells, A holding 6 tokens, and B holding 7 of which it shares the first 4:
 
-    cell       0  1  2  3  scratch
-    position   4  5  2  3  -
+    page     0  1  0  2
+    owner    A  A  B  B
+    first    0  4  0  4     the position in the page's first cell
+    filled   4  2  4  3     the cells that are cached
 
-and with a window of 4 its first token sees positions 3, 4, 5 and itself. What a cell holds follows
-from the row's start alone, so a reused slot needs no clearing.
+Other cells are masked, so a reused page needs no clearing. A step attends to these pages and to
+its fresh keys, and only then writes.
+
+Rows share products here, and zero times NaN is NaN. So keys and values must be finite.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from neuron_mixtral.core.graph import Primitives
 from neuron_mixtral.model.window import window_start
 
 # Finite, because infinities in a softmax give NaN on Neuron.
 MASKED = -30000.0
 
 
-class Rows(NamedTuple):
-    """A step's rows, as int32 tensors."""
+class Pages(NamedTuple):
+    """A lane's list, as int32 [P]. An entry that pads it has no cell filled."""
 
-    tokens: Tensor  # [B, Q], right-padded
-    start: Tensor  # [B] tokens already cached
-    length: Tensor  # [B] real tokens; 0 in an idle row
-    slot: Tensor  # [B]
+    ids: Tensor
+    owners: Tensor
+    first: Tensor
+    filled: Tensor
 
 
-class Addresses(NamedTuple):
-    """Where a step's tokens look and write. The same for every layer."""
-
-    positions: Tensor  # [T], 0 for padding
-    sees_cached: Tensor  # [B, 1, Q, C]
-    sees_fresh: Tensor  # [B, 1, Q, Q]
-    write_cells: Tensor  # [T], into the cache's first axis
+class KeyValues(NamedTuple):
+    keys: Tensor  # [..., kv_heads, D]
+    values: Tensor
 
 
 def int_range(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 
-def address(rows: Rows, window: int | None, ring: int, context: int) -> Addresses:
-    """Derive masks and cache cells from positions. Needs `context >= min(start, ring)`."""
-    column = int_range(rows.tokens.shape[1], rows.start)[None]  # [1, Q]
-    start, length = rows.start[:, None], rows.length[:, None]
-    positions = start + column  # [B, Q]
-    first = window_start(positions, window)[:, :, None]
-
-    # fmod is a single instruction, and adding `ring` keeps its operand from being negative.
-    age = torch.fmod(start - 1 + ring - int_range(context, start)[None], ring)
-    held = (start - 1 - age)[:, None, :]  # [B, 1, C]; negative where nothing is held yet
-    fresh = positions[:, None, :]
-    sees_fresh = (fresh >= first) & (fresh <= positions[:, :, None])
-
-    real = column < length
-    kept = real & (column >= length - ring)  # a chunk wider than the ring keeps its end
-    cells = torch.where(kept, torch.fmod(positions, ring), ring) + rows.slot[:, None] * (ring + 1)
-    return Addresses(
-        positions=torch.where(real, positions, 0).reshape(-1),
-        sees_cached=(held >= first)[:, None],
-        sees_fresh=sees_fresh[:, None],
-        write_cells=cells.reshape(-1),
-    )
+def split_finite(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x with zeros where it is not finite, and x with zeros where it is."""
+    is_finite = x.abs() <= torch.finfo(x.dtype).max
+    return torch.where(is_finite, x, 0.0), torch.where(is_finite, 0.0, x)
 
 
-def read_ring(
-    cache: Tensor,  # [slots (R + 1), kv_heads, D]
-    starts: Sequence[Tensor] | None,  # each row's first cell; None if row i is slot i
-    ring: int,
-    context: int,
-    primitives: Primitives,
-) -> Tensor:
-    """The first C cells of each row's ring: [B, C, kv_heads, D]."""
-    if starts is None:
-        return cache.reshape(-1, ring + 1, *cache.shape[1:])[:, :context]
-    rings = [primitives.slice_at(cache, start, context) for start in starts]
-    return rings[0][None] if len(rings) == 1 else torch.stack(rings)
+def _cells(pages: Pages, page_size: int) -> Tensor:
+    """The position in each cell [P, S], or -1 where nothing is cached."""
+    offsets = int_range(page_size, pages.ids)[None]
+    return torch.where(offsets < pages.filled[:, None], pages.first[:, None] + offsets, -1)
 
 
-def attend(
-    queries: Tensor,  # [B, Q, heads, D]
-    cached: tuple[Tensor, Tensor],  # keys and values, [B, C, kv_heads, D]
-    fresh: tuple[Tensor, Tensor],  # keys and values, [B, Q, kv_heads, D]
-    addresses: Addresses,
-    scale: float,
-) -> Tensor:
-    """One softmax over the cached and the fresh keys, without joining them. [B, Q, heads, D]."""
-    batch, width, heads, head_dim = queries.shape
-    # The query heads of a group become extra rows, so no KV head is ever repeated.
-    grouped = batch, fresh[0].shape[2], -1
-    queries = queries.transpose(1, 2).reshape(*grouped, head_dim)
+class DecodeLane:
+    """One token a row. Each page is scored against its owner alone, so a long row costs the
+    others nothing, and each row's softmax is then joined over its pages."""
 
-    def score(keys: Tensor, visible: Tensor) -> Tensor:
-        scores = torch.einsum("bkqd,bckd->bkqc", queries, keys).float() * scale
-        return torch.where(visible, scores.reshape(batch, heads, width, -1), MASKED)
+    def __init__(self, positions: Tensor, pages: Pages, page_size: int, window: int | None) -> None:
+        self.pages = pages
+        self.owns = int_range(len(positions), positions)[:, None] == pages.owners  # [B, P]
+        first = self._of_owner(window_start(positions, window))
+        self.visible = (_cells(pages, page_size) >= first[:, None])[:, None, None]  # [P, 1, 1, S]
 
-    def mix(weights: Tensor, values: Tensor) -> Tensor:
-        weights = weights.to(values.dtype).reshape(*grouped, values.shape[1])
-        return torch.einsum("bkqc,bckd->bkqd", weights, values)
+    def attend(self, queries: Tensor, cached: KeyValues, fresh: KeyValues, scale: float) -> Tensor:
+        """Queries [B, kv_heads, G, D], cached [P, S, ...] and fresh [B, ...]."""
+        old = torch.einsum("pkgd,pskd->pkgs", self._of_owner(queries), cached.keys)
+        old = torch.where(self.visible, old.float() * scale, MASKED)
+        new = (queries.float() * fresh.keys[:, :, None].float()).sum(-1) * scale  # [B, kv, G]
+        peak = torch.maximum(self._max_by_owner(old.amax(-1)), new)
 
-    old, new = score(cached[0], addresses.sees_cached), score(fresh[0], addresses.sees_fresh)
-    peak = torch.maximum(old.amax(-1, keepdim=True), new.amax(-1, keepdim=True))
-    old, new = (old - peak).exp(), (new - peak).exp()
-    total = old.sum(-1, keepdim=True) + new.sum(-1, keepdim=True)
-    mixed = mix(old / total, cached[1]) + mix(new / total, fresh[1])
-    return mixed.reshape(batch, heads, width, head_dim).transpose(1, 2)
+        old = torch.where(self.visible, (old - self._of_owner(peak)[..., None]).exp(), 0.0)
+        new = (new - peak).exp()
+        total = self._sum_by_owner(old.sum(-1)) + new
+        weights = (old / self._of_owner(total)[..., None]).to(queries.dtype)
+        mixed = self._sum_by_owner(torch.einsum("pkgs,pskd->pkgd", weights, cached.values))
+        return mixed + (new / total)[..., None].to(queries.dtype) * fresh.values[:, :, None]
+
+    def _of_owner(self, x: Tensor) -> Tensor:
+        """[B, ...] to [P, ...]."""
+        return x.index_select(0, self.pages.owners)
+
+    def _max_by_owner(self, x: Tensor) -> Tensor:
+        """[P, kv_heads, G] to [B, kv_heads, G]."""
+        return torch.where(self.owns[:, None, None], x.permute(1, 2, 0), MASKED).amax(-1)
+
+    def _sum_by_owner(self, x: Tensor) -> Tensor:
+        """[P, ...] to [B, ...]. A row whose scores overflowed still ends as NaN, by its fresh key,
+        so its pages can be left out of a product that all rows share."""
+        finite, _ = split_finite(x.reshape(len(x), -1))
+        return torch.einsum("bp,px->bx", self.owns.to(x.dtype), finite).reshape(-1, *x.shape[1:])
+
+
+class SlotLane(DecodeLane):
+    """Where a page holds a whole sequence, entry i is row i's: nothing is gathered or joined."""
+
+    def _of_owner(self, x: Tensor) -> Tensor:
+        return x
+
+    _max_by_owner = _sum_by_owner = _of_owner
+
+
+class PromptLane:
+    """Tokens of several prompts, end to end, masked by owner and position."""
+
+    def __init__(
+        self, positions: Tensor, owners: Tensor, pages: Pages, page_size: int, window: int | None
+    ) -> None:
+        self.pages = pages
+        first, own = window_start(positions, window)[:, None], owners[:, None]  # [C, 1]
+        cell_owners = pages.owners[:, None].expand(-1, page_size).reshape(-1)
+        self.sees_cached = (own == cell_owners) & (_cells(pages, page_size).reshape(-1) >= first)
+        self.sees_fresh = (own == owners) & (positions >= first) & (positions <= positions[:, None])
+
+    def attend(self, queries: Tensor, cached: KeyValues, fresh: KeyValues, scale: float) -> Tensor:
+        """Queries [C, kv_heads, G, D], cached [P, S, ...] and fresh [C, ...]."""
+        tokens, kv_heads, group, head_dim = queries.shape
+        # The query heads of a group become extra rows, so no KV head is ever repeated.
+        queries = queries.permute(1, 2, 0, 3).reshape(kv_heads, -1, head_dim)
+        cached = KeyValues(*(each.reshape(-1, kv_heads, head_dim) for each in cached))
+
+        def score(keys: Tensor, visible: Tensor) -> Tensor:
+            scores = torch.einsum("kqd,ckd->kqc", queries, keys).float() * scale
+            return torch.where(visible, scores.reshape(kv_heads, group, tokens, -1), MASKED)
+
+        def mix(weights: Tensor, values: Tensor) -> Tensor:
+            weights = weights.to(values.dtype).reshape(kv_heads, -1, len(values))
+            return torch.einsum("kqc,ckd->kqd", weights, values)
+
+        # One softmax over the cached and the fresh keys, without joining them.
+        old, new = score(cached.keys, self.sees_cached), score(fresh.keys, self.sees_fresh)
+        peak = torch.maximum(old.amax(-1, keepdim=True), new.amax(-1, keepdim=True))
+        # Masked again, since scores below MASKED must not give other rows' cells any weight.
+        old = torch.where(self.sees_cached, (old - peak).exp(), 0.0)
+        new = torch.where(self.sees_fresh, (new - peak).exp(), 0.0)
+        total = old.sum(-1, keepdim=True) + new.sum(-1, keepdim=True)
+        mixed = mix(old / total, cached.values) + mix(new / total, fresh.values)
+        return mixed.reshape(kv_heads, group, tokens, head_dim).permute(2, 0, 1, 3)

@@ -8,18 +8,21 @@ from torch import Tensor
 
 from neuron_mixtral.core.graph import Primitives
 from neuron_mixtral.model.attention import int_range
-from neuron_mixtral.model.decoder import Layer
-from neuron_mixtral.model.matrix import Matrix
+from neuron_mixtral.model.codecs import Matrix
+from neuron_mixtral.model.decoder import Routing
 
-BLOCK_SIZES = (128, 256, 512)
-# Operations that a NeuronCore does in the time it reads a byte: 95 TFLOPS over 410 GiB/s on
-# Inferentia2 and Trainium, and within a tenth of that on Trainium2.
-OPERATIONS_PER_BYTE = 216
+BLOCK_SIZES = (128, 256, 384, 512)
 
 
-class Routing(NamedTuple):
-    ids: Tensor  # [T, K] int32
-    weights: Tensor  # [T, K] float32; a token's weights sum to 1
+class Stacks(NamedTuple):
+    """Every expert's matrices, or one's."""
+
+    gate: Matrix  # [E, H, I]
+    up: Matrix  # [E, H, I]
+    down: Matrix  # [E, I, H]
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        return self.down.apply(F.silu(self.gate.apply(x)) * self.up.apply(x))
 
 
 class Method(NamedTuple):
@@ -40,59 +43,62 @@ def methods(tokens: int, experts: int, per_token: int) -> list[Method]:
     ]
 
 
-def fastest_method(tokens: int, experts: int, per_token: int, weight_bytes: int) -> Method:
-    """By modelled time: a product takes the longer of reading its matrix and multiplying by it."""
-
-    def time(method: Method) -> float:
-        return method.products * max(weight_bytes * OPERATIONS_PER_BYTE, 2 * method.tokens)
-
-    return min(methods(tokens, experts, per_token), key=time)
-
-
-def route(logits: Tensor, per_token: int) -> Routing:
+def top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The top K of logits [T, E] by repeated maxima, as Neuron has no sort. Ties go low."""
     index = int_range(logits.shape[1], logits)[None]
     ids, tops = [], []
-    for _ in range(per_token):
+    for _ in range(count):
         top = logits.amax(-1, keepdim=True)
         # With NaN logits nothing equals the maximum, and the id must still be in range.
         best = torch.where(logits == top, index, logits.shape[1] - 1).amin(-1, keepdim=True)
         logits = torch.where(index == best, -1e30, logits)
         ids.append(best)
         tops.append(top)
-    return Routing(torch.cat(ids, dim=-1), torch.cat(tops, dim=-1).softmax(-1))
+    return torch.cat(tops, dim=-1), torch.cat(ids, dim=-1)
 
 
-def swiglu(x: Tensor, gate: Matrix, up: Matrix, down: Matrix) -> Tensor:
-    return down.apply(F.silu(gate.apply(x)) * up.apply(x))
+def joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def mix_experts(
-    x: Tensor, routing: Routing, layer: Layer[Matrix], method: Method, primitives: Primitives
+    x: Tensor, routing: Routing, stacks: Stacks, method: Method, primitives: Primitives
 ) -> Tensor:
     """x [T, H] through its routed experts. [T, H]."""
     (tokens, hidden), per_token = x.shape, routing.ids.shape[1]
-    stacks = layer.gate, layer.up, layer.down
-    experts = layer.gate.values.shape[0]
+    experts = len(stacks.gate.values)
+
+    def one_at_a_time(inputs: Tensor, ids: Tensor) -> Tensor:
+        """Each block of inputs [N, rows, H] through its expert, as [N rows, H].
+
+        A slice at a scalar index needs no gather, and no more than one expert is ever copied.
+        """
+        outputs = []
+        for block, id_ in zip(inputs.unbind(), ids.unbind(), strict=True):
+
+            def pick(stack: Tensor, id_: Tensor = id_) -> Tensor:
+                return primitives.slice_at(stack, id_, 1).reshape(stack.shape[1:])
+
+            outputs.append(Stacks(*(stack.select(pick) for stack in stacks)).swiglu(block))
+        return joined(outputs)
 
     if method.kind == "all":
         picked = routing.ids[:, :, None] == int_range(experts, x)  # [T, K, E]
         weights = torch.where(picked, routing.weights[:, :, None], 0.0).sum(1)
-        outputs = swiglu(x.expand(experts, tokens, hidden), *stacks)  # [E, T, H]
+        outputs = stacks.swiglu(x.expand(experts, tokens, hidden))  # [E, T, H]
         return (outputs.float() * weights.transpose(0, 1)[:, :, None]).sum(0).to(x.dtype)
 
     ids = routing.ids.reshape(-1)  # an expert for each (token, choice) pair
     if method.kind == "chosen":
         inputs = x[:, None].expand(tokens, per_token, hidden).reshape(-1, 1, hidden)
-        outputs = swiglu(inputs, *(stack.select(ids) for stack in stacks))
+        outputs = one_at_a_time(inputs, ids)
     else:
         places, block_experts = _group(ids, experts, method.products, method.tokens)
         owners = int_range(tokens, x)[:, None].expand(tokens, per_token).reshape(-1)
         # A place that no pair takes reads token 0, and its result is never collected.
         sources = primitives.scatter(ids.new_zeros(method.products * method.tokens), places, owners)
         inputs = x.index_select(0, sources).reshape(method.products, method.tokens, hidden)
-        outputs = swiglu(inputs, *(stack.select(block_experts) for stack in stacks))
-        outputs = outputs.reshape(-1, hidden).index_select(0, places)
+        outputs = one_at_a_time(inputs, block_experts).index_select(0, places)
     outputs = outputs.reshape(tokens, per_token, hidden).float()
     return (outputs * routing.weights[:, :, None]).sum(1).to(x.dtype)
 

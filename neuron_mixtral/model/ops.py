@@ -1,18 +1,45 @@
-"""The decoder's operations in plain torch, over a rectangle of B rows and Q columns."""
+"""The decoder's operations in plain torch, over a step's two lanes."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from neuron_mixtral.core.graph import ITEM_BYTES, Primitives
-from neuron_mixtral.model import attention
-from neuron_mixtral.model.attention import Rows
-from neuron_mixtral.model.decoder import Layer, Weights, decode
-from neuron_mixtral.model.experts import Routing, fastest_method, mix_experts, route, swiglu
-from neuron_mixtral.model.matrix import Matrix
+from neuron_mixtral.core.graph import Primitives
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.model.attention import (
+    DecodeLane,
+    KeyValues,
+    Pages,
+    PromptLane,
+    SlotLane,
+    int_range,
+    split_finite,
+)
+from neuron_mixtral.model.codecs import Matrix
+from neuron_mixtral.model.decoder import Routing, forward
+from neuron_mixtral.model.experts import Method, Stacks, joined, mix_experts, top_k
 from neuron_mixtral.model.rotary import rotate
 from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.model.weights import Roles, Weights
+
+
+class Inputs(NamedTuple):
+    """A step as int32 tensors. The B decoding tokens come first, then the C prompt tokens."""
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T]
+    cells: Tensor  # [T] where each token is cached; padding has the scratch cell
+    owners: Tensor  # [C] the prompt that each token belongs to; padding has -1
+    last: Tensor  # [prompts] each prompt's last token, among the C
+    decode_pages: Pages
+    prompt_pages: Pages
+
+
+def reads_in_place(settings: Settings, pages: int) -> bool:
+    """Whether a lane lists every page of the pool in order, and so needs no index at all."""
+    return settings.whole_slots and pages == settings.pages
 
 
 class LocalPrimitives:
@@ -22,7 +49,7 @@ class LocalPrimitives:
         return table.index_copy_(0, index.long(), rows)
 
     def slice_at(self, table: Tensor, start: Tensor, size: int) -> Tensor:
-        return table.index_select(0, start + attention.int_range(size, start))
+        return table.index_select(0, start + int_range(size, start))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
@@ -39,27 +66,33 @@ class StaticOps:
         layout: Layout,
         primitives: Primitives,
         tensors: Mapping[str, Tensor],  # weights and cache
-        rows: Rows,
-        context: int,
-        in_slot_order: bool,
+        inputs: Inputs,
+        method: Method,
     ) -> None:
         self.layout, self.config, self.primitives = layout, layout.config, primitives
-        self.tensors, self.rows, self.context = tensors, rows, context
-        self.ring_starts = None if in_slot_order else (rows.slot * (layout.ring + 1)).unbind()
-        self.addresses = attention.address(rows, self.config.sliding_window, layout.ring, context)
-        self.rotary = tensors["rotary"].index_select(0, self.addresses.positions)
+        self.tensors, self.inputs, self.method = tensors, inputs, method
+        self.rotary = tensors["rotary"].index_select(0, inputs.positions)
         self.new_cache: dict[str, Tensor] = {}
 
-    def run(self) -> Tensor:
-        """The logits [B, whole V] after each row's last real token."""
-        rows, tensors = self.rows, self.tensors
-        batch, width = rows.tokens.shape
-        last = attention.int_range(batch, rows.length) * width + (rows.length - 1).clamp(min=0)
-        weights = Weights.named(self.config, tensors, lambda name: Matrix.named(tensors, name))
-        return decode(self.config, self, weights, rows.tokens.reshape(-1), last)
+        self.decoding = count = len(inputs.tokens) - len(inputs.owners)
+        paging = layout.settings.page_size, self.config.sliding_window
+        self.lanes: list[tuple[slice, DecodeLane | PromptLane]] = []  # each with its tokens
+        if count:
+            kind = SlotLane if layout.settings.whole_slots else DecodeLane
+            decode = kind(inputs.positions[:count], inputs.decode_pages, *paging)
+            self.lanes.append((slice(count), decode))
+        if len(inputs.owners):
+            positions = inputs.positions[count:]
+            prompt = PromptLane(positions, inputs.owners, inputs.prompt_pages, *paging)
+            self.lanes.append((slice(count, None), prompt))
 
-    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
-        return table.index_select(0, tokens)
+    def run(self) -> Tensor:
+        tensors = self.tensors
+        weights = Weights.gather(self.layout.table, tensors, lambda n: Matrix.named(tensors, n))
+        return forward(self.config, self, weights)
+
+    def embed(self, table: Tensor) -> Tensor:
+        return table.index_select(0, self.inputs.tokens)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         wide = x.float()
@@ -70,45 +103,60 @@ class StaticOps:
         return matrix.apply(x)
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        heads, kv_heads = self.layout.heads, self.layout.kv_heads
-        qkv = qkv.reshape(qkv.shape[0], heads + 2 * kv_heads, -1)
+        tokens, heads, kv_heads = len(qkv), self.layout.heads, self.layout.kv_heads
+        qkv = qkv.reshape(tokens, heads + 2 * kv_heads, -1)
         rotated = rotate(qkv[:, : heads + kv_heads], self.rotary)
-        queries, keys, values = rotated[:, :heads], rotated[:, heads:], qkv[:, heads + kv_heads :]
-        key_name, value_name = f"layers.{layer}.keys", f"layers.{layer}.values"
+        # What is not finite is kept from the products and the pages, and given back to its token.
+        qkv, damage = split_finite(torch.cat([rotated, qkv[:, heads + kv_heads :]], dim=1))
+        queries = qkv[:, :heads].reshape(tokens, kv_heads, heads // kv_heads, -1)
+        fresh = KeyValues(qkv[:, heads : heads + kv_heads], qkv[:, heads + kv_heads :])
+        names = f"layers.{layer}.keys", f"layers.{layer}.values"
 
-        def cached(name: str) -> Tensor:
-            cache, ring = self.tensors[name], self.layout.ring
-            return attention.read_ring(cache, self.ring_starts, ring, self.context, self.primitives)
+        mixed = []
+        for own, lane in self.lanes:
+            cached = KeyValues(*(self._read(self.tensors[name], lane.pages.ids) for name in names))
+            own_fresh = KeyValues(fresh.keys[own], fresh.values[own])
+            mixed.append(lane.attend(queries[own], cached, own_fresh, self.config.attention_scale))
+        for name, rows in zip(names, fresh, strict=True):
+            cache = self.tensors[name]
+            self.new_cache[name] = self.primitives.scatter(cache, self.inputs.cells, rows)
+        return joined(mixed).reshape(tokens, -1) + damage.sum((1, 2))[:, None]
 
-        def by_row(x: Tensor) -> Tensor:
-            return x.reshape(*self.rows.tokens.shape, *x.shape[1:])
+    def _read(self, cache: Tensor, ids: Tensor) -> Tensor:
+        """The pages `ids` of a cache [cells, kv_heads, D], as [P, S, kv_heads, D]."""
+        settings = self.layout.settings
+        size = settings.page_size
+        if reads_in_place(settings, len(ids)):
+            cache = cache[: self.layout.scratch_cell]
+        elif settings.whole_slots:
+            starts = (ids * size).unbind()
+            cache = joined([self.primitives.slice_at(cache, at, size) for at in starts])
+        else:
+            return cache.reshape(-1, size, *cache.shape[1:]).index_select(0, ids)
+        return cache.reshape(-1, size, *cache.shape[1:])
 
-        mixed = attention.attend(
-            by_row(queries),
-            (cached(key_name), cached(value_name)),
-            (by_row(keys), by_row(values)),
-            self.addresses,
-            self.config.attention_scale,
-        )
-        # A masked value is multiplied by zero, which a NaN survives: one request's overflow
-        # must not be left for the slot's next owner.
-        values = torch.where(values.abs() <= torch.finfo(values.dtype).max, values, 0.0)
-        for name, fresh in ((key_name, keys), (value_name, values)):
-            cells = self.addresses.write_cells
-            self.new_cache[name] = self.primitives.scatter(self.tensors[name], cells, fresh)
-        return mixed.reshape(qkv.shape[0], -1)
+    def top_k(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return top_k(x, count)
 
-    def experts(self, x: Tensor, layer: Layer[Matrix]) -> Tensor:
-        if layer.router is None:
-            return swiglu(x[None], layer.gate, layer.up, layer.down)[0]
-        routing = route(layer.router.apply(x.float()), self.config.experts_per_token)
-        return self.routed(x, routing, layer)
+    def experts(self, x: Tensor, routing: Routing | None, layer: Roles) -> Tensor:
+        stacks = Stacks(layer["gate"], layer["up"], layer["down"])
+        if routing is None:
+            return stacks.swiglu(x[None])[0]
+        return self.routed(x, routing, stacks)
 
-    def routed(self, x: Tensor, routing: Routing, layer: Layer[Matrix]) -> Tensor:
-        config, settings = self.config, self.layout.settings
-        weight_bytes = ITEM_BYTES[settings.quantize or settings.dtype]
-        method = fastest_method(x.shape[0], config.experts, config.experts_per_token, weight_bytes)
-        return mix_experts(x, routing, layer, method, self.primitives)
+    def routed(self, x: Tensor, routing: Routing, stacks: Stacks) -> Tensor:
+        return mix_experts(x, routing, stacks, self.method, self.primitives)
+
+    def last(self, x: Tensor) -> Tensor:
+        inputs, count = self.inputs, self.decoding
+        rows = [x[:count]] if count else []
+        if len(inputs.owners):
+            # Attention saw a damaged token as zeros, so its prompt's last token must be told.
+            damage = split_finite(x[count:])[1].sum(-1)
+            owns = int_range(len(inputs.last), x)[:, None] == inputs.owners
+            damage = torch.where(owns, damage, 0.0).sum(-1, keepdim=True)
+            rows.append(x[count:].index_select(0, inputs.last) + damage)
+        return joined(rows)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.primitives.all_reduce(x)

@@ -4,6 +4,7 @@ Sines of large angles are the last thing to trust an accelerator's approximation
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +27,14 @@ def rotary_table(config: ModelConfig, positions: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
+def turn(low: Any, high: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
+    """Rotate pairs by an angle. The CPU kernels compile this for single numbers."""
+    return low * cos - high * sin, high * cos + low * sin
+
+
 def rotate(x: Tensor, table_rows: Tensor) -> Tensor:
     """Rotate x [T, heads, D] by table rows [T, D]. Element i pairs with element i + D/2."""
     half = x.shape[-1] // 2
     cos, sin = table_rows[:, None, :half], table_rows[:, None, half:]
-    low, high = x[..., :half].float(), x[..., half:].float()
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+    turned = turn(x[..., :half].float(), x[..., half:].float(), cos, sin)
+    return torch.cat(turned, dim=-1).to(x.dtype)

@@ -1,10 +1,11 @@
 """Sampling inside the graph: no sort, no random numbers, and no limit on candidates."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from neuron_mixtral.core.step import Draw
 from neuron_mixtral.model.attention import int_range
 
 # Logits are laid out as this many lanes, a NeuronCore's partition count, so that reductions over
@@ -16,22 +17,14 @@ UNDERFLOW = 104.0
 BISECTIONS = 32
 
 
-class Draws(NamedTuple):
-    """`step.Draw` for each row, as float32 [B, 1, 1]."""
-
-    temperature: Tensor
-    top_k: Tensor
-    top_p: Tensor
-    min_p: Tensor
-    uniform: Tensor
-
-
-def sample(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
     """Draw from logits [B, V]: the tokens [B], and their log-probabilities under the model.
 
+    `settings` [B, 5] has each row's `Draw`.
     The filters apply in transformers' order: temperature, top-k, top-p, min-p.
     """
     batch, vocab = logits.shape
+    draws: Any = Draw._make(settings[:, :, None, None].unbind(1))  # each field is [B, 1, 1]
     padding = logits.new_full((batch, -vocab % LANES), ABSENT)
     x = (torch.cat([logits, padding], dim=-1) if vocab % LANES else logits).reshape(
         batch, LANES, -1

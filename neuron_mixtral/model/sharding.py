@@ -4,26 +4,23 @@ Every rank has the same shapes, so one graph serves all. What does not divide is
 zeros, which add nothing to the all-reduce that follows.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from neuron_mixtral.core.config import ModelConfig
-from neuron_mixtral.core.graph import TensorSpec
-from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.graph import ITEM_BYTES, TensorSpec
+from neuron_mixtral.core.settings import Settings, ceil_div
+from neuron_mixtral.model.codecs import Part
+from neuron_mixtral.model.weights import Along, Weight, weight_table
 
-QUANTIZED = ("q", "k", "v", "qkv", "out", "gate", "up", "down", "head")
+TILE = 128  # a tensor engine multiplies squares of this size
+_MOST_TILE_PADDING = 0.02  # of an expert's width: padding costs memory, and every step reads it
 
-
-def role_of(name: str) -> str:
-    """ "layers.3.gate" and "layers.3.gate.scale" both have the role "gate"."""
-    return name.removesuffix(".scale").rpartition(".")[2]
-
-
-def _share(total: int, parts: int) -> int:
-    return -(-total // parts)
+Span = tuple[int | None, int]  # a start and a size along one axis; None starts a run of zeros
 
 
 @dataclass(frozen=True)
@@ -36,12 +33,8 @@ class Layout:
         return self.settings.tp_degree
 
     @property
-    def ring(self) -> int:
-        return self.settings.ring_cells(self.config)
-
-    @property
     def kv_heads(self) -> int:
-        return _share(self.config.kv_heads, self.ranks)
+        return ceil_div(self.config.kv_heads, self.ranks)
 
     @property
     def kv_copies(self) -> int:
@@ -50,97 +43,101 @@ class Layout:
 
     @property
     def heads(self) -> int:
-        return self.kv_heads * _share(self.config.heads // self.config.kv_heads, self.kv_copies)
+        return self.kv_heads * ceil_div(self.config.heads // self.config.kv_heads, self.kv_copies)
 
     @property
     def ffn_size(self) -> int:
-        if self.config.ffn_size % self.ranks == 0:
-            return self.config.ffn_size // self.ranks
-        return _share(self.config.ffn_size, self.ranks * 8) * 8  # padded rows stay 16-byte aligned
+        """Whole tiles where that adds little, and otherwise rows that stay 16-byte aligned."""
+        share = ceil_div(self.config.ffn_size, self.ranks)
+        tiled = ceil_div(share, TILE) * TILE
+        if self.ranks == 1:
+            return share
+        return tiled if tiled <= share * (1 + _MOST_TILE_PADDING) else ceil_div(share, 8) * 8
 
-    @property
-    def vocab_size(self) -> int:
-        return _share(self.config.vocab_size, self.ranks)
+    @cached_property
+    def table(self) -> dict[str, Weight]:
+        return weight_table(self.config, self.settings)
 
-    @property
-    def embedding_width(self) -> int:
-        return _share(self.config.hidden_size, self.ranks)
-
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.weight_specs().values())
 
     @property
-    def cache_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self.cache_specs().values())
+    def cell_bytes(self) -> int:
+        """One token's keys and values, in every layer."""
+        values = 2 * self.config.layers * self.kv_heads * self.config.head_dim
+        return values * ITEM_BYTES[self.settings.dtype]
 
-    def weight_specs(self) -> dict[str, TensorSpec]:
-        """One rank's constant tensors."""
-        config, dtype = self.config, self.settings.dtype
-        hidden, head_dim, experts = config.hidden_size, config.head_dim, config.experts
-        qkv = (self.heads + 2 * self.kv_heads) * head_dim
-        layer: dict[str, tuple[int, ...]] = {
-            "attention_norm": (hidden,),
-            "qkv": (qkv, hidden),
-            **({"qkv_bias": (qkv,)} if config.qkv_bias else {}),
-            "out": (hidden, self.heads * head_dim),
-            "ffn_norm": (hidden,),
-            **({"router": (experts, hidden)} if experts > 1 else {}),
-            "gate": (experts, self.ffn_size, hidden),
-            "up": (experts, self.ffn_size, hidden),
-            "down": (experts, hidden, self.ffn_size),
-        }
-        shapes = {
-            "rotary": (self.settings.positions, head_dim),
-            "embedding": (config.vocab_size, self.embedding_width),
-            "head": (self.vocab_size, hidden),
-            "norm": (hidden,),
-            **{f"layers.{i}.{role}": s for i in range(config.layers) for role, s in layer.items()},
-        }
-        specs = {}
-        for name, shape in shapes.items():
-            role = role_of(name)
-            if self.settings.quantize and role in QUANTIZED:
-                specs[name] = TensorSpec(shape, "int8")
-                specs[f"{name}.scale"] = TensorSpec(shape[:-1], "float32")
-            else:
-                specs[name] = TensorSpec(
-                    shape, "float32" if role in ("router", "rotary") else dtype
-                )
-        return specs
+    @property
+    def scratch_cell(self) -> int:
+        """Where padding writes. It follows the last page."""
+        return self.settings.pages * self.settings.page_size
+
+    @property
+    def cells(self) -> int:
+        """Small pages are gathered from a table of pages, so their scratch is a page too."""
+        return self.scratch_cell + (1 if self.settings.whole_slots else self.settings.page_size)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.cells * self.cell_bytes
 
     def cache_specs(self) -> dict[str, TensorSpec]:
         """One rank's cache. A tensor a layer keeps run-time offsets well below 4 GiB."""
-        shape = (self.settings.slots * (self.ring + 1), self.kv_heads, self.config.head_dim)
+        spec = TensorSpec((self.cells, self.kv_heads, self.config.head_dim), self.settings.dtype)
         return {
-            f"layers.{index}.{role}": TensorSpec(shape, self.settings.dtype)
+            f"layers.{index}.{role}": spec
             for index in range(self.config.layers)
             for role in ("keys", "values")
         }
 
-    def shard(self, name: str, whole: Tensor, rank: int) -> Tensor:
-        """One rank's part of a whole tensor. "qkv" is q, k and v joined along their first axis."""
-        role, is_scale = role_of(name), name.endswith(".scale")
-        if self.ranks == 1 or (is_scale and role in ("out", "down")):
-            return whole  # those two are cut along their input, and scales follow the output
-        if role in ("qkv", "qkv_bias"):
-            query, kv = self._rank_heads(rank)
-            keys = [None if head is None else head + self.config.heads for head in kv]
-            values = [None if head is None else head + self.config.kv_heads for head in keys]
-            return self._take_heads(whole, 0, [*query, *keys, *values])
-        if role == "out":
-            return self._take_heads(whole, 1, self._rank_heads(rank)[0])
-        cuts = {
-            "gate": (1, self.ffn_size),
-            "up": (1, self.ffn_size),
-            "down": (2, self.ffn_size),
-            "head": (0, self.vocab_size),
-            "embedding": (1, self.embedding_width),
+    def weight_specs(self) -> dict[str, TensorSpec]:
+        """One rank's constant tensors."""
+        return {k: spec for name in self.table for k, spec in self.part_specs(name).items()}
+
+    def part_specs(self, name: str) -> dict[str, TensorSpec]:
+        """The tensors that store one rank's share of a weight."""
+        shape, weight = self.share(name), self.table[name]
+        return {
+            name + suffix: TensorSpec(tuple(shape[axis] for axis in part.axes), part.dtype)
+            for suffix, part in weight.codec.parts(len(shape)).items()
         }
-        if role not in cuts:
-            return whole
-        axis, size = cuts[role]
-        return _padded_slice(whole, axis, rank * size, size)
+
+    def share(self, name: str) -> tuple[int, ...]:
+        """The shape of one rank's share of a weight, in the weight's own order of axes."""
+        shape, split = list(self.table[name].shape), self.table[name].split
+        if split:
+            shape[split.axis] = self._shares[split.along]
+        return tuple(shape)
+
+    @cached_property
+    def _shares(self) -> dict[str, int]:
+        return {along: sum(size for _, size in self._spans(along, 0)) for along in get_args(Along)}
+
+    def shard(self, weight: Weight, part: Part, whole: Tensor, rank: int) -> Tensor:
+        """One rank's share of what a codec encoded, with its axes as stored. It may be a view."""
+        present = sorted(part.axes)
+        if self.ranks > 1 and weight.split and weight.split.axis in present:
+            axis = present.index(weight.split.axis)
+            pieces = [_padded(whole, axis, *span) for span in self._spans(weight.split.along, rank)]
+            whole = torch.cat(pieces, axis) if len(pieces) > 1 else pieces[0]
+        return whole.permute(*map(present.index, part.axes))
+
+    def _spans(self, along: str, rank: int) -> list[Span]:
+        config = self.config
+        if along in ("qkv", "heads"):
+            heads, kv = self._rank_heads(rank)
+            # The query, key and value heads lie end to end.
+            for first in (config.heads, config.heads + config.kv_heads) if along == "qkv" else ():
+                heads += [None if head is None else first + head for head in kv]
+            size = config.head_dim
+            return [(None if head is None else head * size, size) for head in heads]
+        size = {
+            "ffn": self.ffn_size,
+            "vocab": ceil_div(config.vocab_size, self.ranks),
+            "hidden": ceil_div(config.hidden_size, self.ranks),
+        }[along]
+        return [(rank * size, size)]
 
     def _rank_heads(self, rank: int) -> tuple[list[int | None], list[int | None]]:
         """A rank's query heads and KV heads; None is a head of zeros."""
@@ -157,16 +154,12 @@ class Layout:
         ]
         return query, kv
 
-    def _take_heads(self, whole: Tensor, axis: int, heads: Sequence[int | None]) -> Tensor:
-        size = self.config.head_dim
-        starts = [whole.shape[axis] if head is None else head * size for head in heads]
-        return torch.cat([_padded_slice(whole, axis, start, size) for start in starts], dim=axis)
 
-
-def _padded_slice(whole: Tensor, axis: int, start: int, size: int) -> Tensor:
+def _padded(whole: Tensor, axis: int, start: int | None, size: int) -> Tensor:
     """`size` entries from `start`, with zeros for those past the end."""
-    start = min(start, whole.shape[axis])
-    present = whole.narrow(axis, start, min(size, whole.shape[axis] - start))
+    length = whole.shape[axis]
+    start = length if start is None else min(start, length)
+    present = whole.narrow(axis, start, min(size, length - start))
     if present.shape[axis] == size:
         return present
     missing = (*whole.shape[:axis], size - present.shape[axis], *whole.shape[axis + 1 :])

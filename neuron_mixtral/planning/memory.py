@@ -1,29 +1,42 @@
-"""What fits where, from a config alone. Every figure here is modelled, not measured."""
+"""What fits on a core, from a config alone."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.hardware import GIB, INSTANCES, Instance
 from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.model.sharding import Layout, role_of
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.planning.price import weight_bytes_read
 
-# Kept free on each core for activations, instructions and the runtime's own buffers. Only the
-# compiler knows the true need, so this is an assumption.
+# Kept free on each core for activations, logits, instructions and the runtime's own buffers. Only
+# the compiler knows the true need, so this is an assumption.
 RESERVED_BYTES = 3 * GIB // 2
+_LARGEST_TENSOR = 2 * GIB  # so that offsets computed at run time fit in 32 bits
 
 
 @dataclass(frozen=True)
-class Plan:
+class Footprint:
     """Sizes are bytes on one core."""
 
     instance: Instance
-    settings: Settings
-    weights: int
-    padding: int  # the part of `weights` that is zeros or copies
-    cache: int
-    read_per_token: int  # weights that one token needs
+    layout: Layout
+
+    @property
+    def weights(self) -> int:
+        return self.layout.weight_bytes
+
+    @property
+    def padding(self) -> int:
+        """The part of `weights` that is zeros or copies."""
+        whole = Layout(self.layout.config, replace(self.layout.settings, tp_degree=1))
+        return self.weights - whole.weight_bytes // self.layout.ranks
+
+    @property
+    def cache(self) -> int:
+        return self.layout.cache_bytes
 
     @property
     def headroom(self) -> int:
@@ -31,95 +44,105 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.headroom >= 0
+        return self.layout.settings.pages <= self.most_pages
+
+    @property
+    def most_pages(self) -> int:
+        """The largest pool that the core has room for."""
+        layout = self.layout
+        room = min(self.headroom + self.cache, 2 * layout.config.layers * _LARGEST_TENSOR)
+        cells = room // layout.cell_bytes - (layout.cells - layout.scratch_cell)
+        return max(0, cells // layout.settings.page_size)
 
     @property
     def ceiling(self) -> float:
         """Tokens a second at batch 1, if memory bandwidth were the only limit."""
-        return self.instance.chip.bandwidth / self.read_per_token
+        return self.instance.chip.bandwidth / weight_bytes_read(self.layout, 1)
 
 
-def weight_bytes_read(layout: Layout, tokens: int) -> int:
-    """What one rank must read for a step of `tokens`, if no two choose the same expert."""
-    config, total = layout.config, 0
-    chosen = min(config.experts, tokens * config.experts_per_token)
-    for name, spec in layout.weight_specs().items():
-        if role_of(name) in ("gate", "up", "down"):
-            total += spec.nbytes // config.experts * chosen
-        elif name in ("embedding", "rotary"):
-            total += spec.nbytes // spec.shape[0] * tokens
-        else:
-            total += spec.nbytes
-    return total
-
-
-def plan(config: ModelConfig, settings: Settings, instance: Instance) -> Plan:
-    layout = Layout(config, settings)
-    unsharded = Layout(config, replace(settings, tp_degree=1)).weight_bytes
-    padding = layout.weight_bytes - unsharded // settings.tp_degree
-    per_token = weight_bytes_read(layout, 1)
-    return Plan(instance, settings, layout.weight_bytes, padding, layout.cache_bytes, per_token)
-
-
-def plans(config: ModelConfig, settings: Settings, instances: Iterable[Instance]) -> Iterator[Plan]:
-    for instance in instances:
-        for degree in instance.degrees:
-            yield plan(config, replace(settings, tp_degree=degree), instance)
+def least_cache(config: ModelConfig, settings: Settings) -> Settings:
+    """With a pool for one request at full length: one that is chosen is never smaller."""
+    return replace(settings, cache_tokens=settings.span(config.sliding_window) * settings.page_size)
 
 
 def fit_to(
-    instance: Instance, config: ModelConfig, settings: Settings, degree: int | None
+    instance: Instance,
+    config: ModelConfig,
+    settings: Settings,
+    degree: int | None,
+    keeps_cache: bool = True,
 ) -> Settings:
     """`settings` with a degree that fits the instance, or an error that names what would fit.
 
     With no degree given, a named instance is used whole, as it is paid for whole. A bare target
-    gets the fewest cores that fit.
+    gets the fewest cores that fit. Unless `keeps_cache`, the pool may be made as small as need be.
     """
     if degree is not None and degree not in instance.degrees:
         raise SettingsError(
             f"{instance.name} has {instance.cores} cores and offers tp_degree "
             f"{', '.join(map(str, instance.degrees))}, not {degree}"
         )
+
+    def footprint(where: Instance, changed: Settings) -> Footprint:
+        return Footprint(
+            where, Layout(config, changed if keeps_cache else least_cache(config, changed))
+        )
+
     candidates = [
-        p for p in plans(config, settings, [instance]) if degree in (None, p.settings.tp_degree)
+        replace(settings, tp_degree=d) for d in ([degree] if degree else _sure_degrees(instance))
     ]
-    if fitting := [candidate for candidate in candidates if candidate.fits]:
-        return fitting[0 if instance.name == instance.chip.target else -1].settings
-    best = candidates[-1]
-    remedies = "; or ".join(_remedies(config, best)) or "none of the instances known here"
+    if fitting := [each for each in candidates if footprint(instance, each).fits]:
+        return fitting[-1 if instance.is_named else 0]
+    best = footprint(instance, candidates[-1])
+    remedies = "; or ".join(_remedies(instance, candidates[-1], footprint))
     raise SettingsError(
-        f"the model does not fit {instance.name} at tp_degree {best.settings.tp_degree}: a core "
+        f"the model does not fit {instance.name} at tp_degree {best.layout.ranks}: a core "
         f"needs {best.weights / GIB:.1f} GiB of weights, {best.cache / GIB:.1f} of cache and "
         f"{RESERVED_BYTES / GIB:.1f} in reserve, and has {instance.chip.memory / GIB:.0f}. "
-        f"What would fit: {remedies}."
+        f"What would fit: {remedies or 'none of the instances known here'}."
     )
 
 
-def _remedies(config: ModelConfig, failed: Plan) -> Iterator[str]:
-    settings, instance = failed.settings, failed.instance
+def _sure_degrees(instance: Instance) -> list[int]:
+    return [each for each in instance.degrees if each not in instance.chip.doubtful_degrees]
 
+
+def _remedies(
+    instance: Instance, settings: Settings, footprint: Callable[[Instance, Settings], Footprint]
+) -> Iterator[str]:
     def fits(changed: Settings) -> bool:
-        return plan(config, changed, instance).fits
+        return footprint(instance, changed).fits
 
-    if wider := [p for p in plans(config, settings, [instance]) if p.fits]:
-        yield f"--tp-degree {wider[0].settings.tp_degree}"
+    def least_degree(where: Instance) -> int | None:
+        return next(
+            (
+                d
+                for d in _sure_degrees(where)
+                if footprint(where, replace(settings, tp_degree=d)).fits
+            ),
+            None,
+        )
+
+    if degree := least_degree(instance):
+        yield f"--tp-degree {degree}"
     if settings.dtype == "float32" and fits(replace(settings, dtype="bfloat16")):
         yield "--dtype bfloat16"
     if fits(replace(settings, quantize="int8")):
         yield "--quantize int8"
-    halvings = range(1, 16)
-    for batch in (settings.slots >> shift for shift in halvings):
-        if batch and fits(replace(settings, batch_size=(batch,))):
-            yield f"--batch-size {batch}"
-            break
-    for length in (settings.positions >> shift for shift in halvings):
-        if length >= 128 and fits(replace(settings, max_length=(length,))):
-            yield f"--max-length {length}"
-            break
-    others: dict[str, Plan] = {}  # the smallest instance of each chip, at its lowest degree
-    for other in plans(config, settings, INSTANCES.values()):
-        if other.fits:
-            others.setdefault(other.instance.chip.target, other)
-    for other in others.values():
-        if other.instance != instance:
-            yield f"--instance {other.instance.name} --tp-degree {other.settings.tp_degree}"
+    if pages := footprint(instance, settings).most_pages:
+        yield f"--cache-tokens {pages * settings.page_size}"
+
+    def is_too_long(length: int) -> bool:
+        page_size = min(settings.page_size, length)
+        return not fits(replace(settings, max_length=(length,), page_size=page_size))
+
+    lengths = range(128, settings.positions)
+    if count := bisect_left(lengths, True, key=is_too_long):
+        yield f"--max-length {lengths[count - 1]}"
+    others: dict[str, tuple[Instance, int]] = {}  # the smallest of each chip, at its least degree
+    for other in INSTANCES.values():
+        if other.chip.target not in others and (degree := least_degree(other)):
+            others[other.chip.target] = other, degree
+    for other, degree in others.values():
+        if other != instance:
+            yield f"--instance {other.name} --tp-degree {degree}"

@@ -78,8 +78,8 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/execution-parameters", dependencies=[Depends(authorised)])
     async def execution_parameters() -> dict[str, Any]:
         # A record a request, since a megabyte of prompts would outlast a transform's timeout.
-        slots = service.available().slots
-        concurrency = min(2 * slots, slots + service.settings.max_queue, _MAX_CONCURRENT_TRANSFORMS)
+        loaded = service.available()
+        concurrency = min(2 * loaded.slots, loaded.places.capacity, _MAX_CONCURRENT_TRANSFORMS)
         return {
             "MaxConcurrentTransforms": concurrency,
             "BatchStrategy": "SINGLE_RECORD",
@@ -96,13 +96,13 @@ def create_app(service: Service) -> FastAPI:
         if name != served.name:
             raise Refusal(404, f"the model here is {served.name!r}, not {validation.brief(name)}")
         card = {"id": served.name, "object": "model", "created": started}
-        return card | {"owned_by": "neuron-mixtral", "max_model_len": served.prompts.max_length}
+        return card | {"owned_by": "neuron-mixtral", "max_model_len": served.prompts.longest}
 
     @app.get("/info", dependencies=[Depends(authorised)])
     async def info() -> dict[str, Any]:
         """In TGI's words."""
         loaded = service.available()
-        served, max_length = loaded.served, loaded.served.prompts.max_length
+        served, max_length = loaded.served, loaded.served.prompts.longest
         return {
             "model_id": served.name,
             "model_sha": None,

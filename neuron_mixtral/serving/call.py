@@ -118,7 +118,7 @@ class Call(ABC):
     @classmethod
     def refusal(cls, fault: RequestError, served: Served) -> tuple[int, str]:
         """The status and the message for a bad request."""
-        message, limit = str(fault), served.prompts.max_length
+        message, limit = str(fault), served.prompts.longest
         if _TOO_LONG.match(message):
             # Clients know this error by its words, and LiteLLM has others for each provider.
             message += (

@@ -9,6 +9,21 @@ from neuron_mixtral.engine.loop import Engine
 
 PREFIX = "neuron_mixtral_"
 _SECONDS = 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2, 2.5, 5, 10, 20, 40, 60, 120
+# Each with its key in `Engine.stats`.
+_GAUGES = {
+    "slots": ("slots", "Sequences that can run at once."),
+    "num_requests_running": ("running", "Sequences that hold pages."),
+    "num_requests_waiting": ("waiting", "Sequences that wait for a turn, or for pages."),
+    "pages": ("pages", "Pages in the KV cache."),
+    "pages_in_use": ("pages_in_use", "Pages that running sequences hold."),
+}
+_COUNTERS = {
+    "steps": ("steps", "Steps run."),
+    "computed_tokens": ("computed_tokens", "Real tokens in those steps."),
+    "padding_tokens": ("padding_tokens", "Places in those steps that held no token."),
+    "prefix_cache_hits": ("cached_tokens", "Prompt tokens found in shared pages."),
+    "num_preemptions": ("preemptions", "Times that a sequence gave its pages up."),
+}
 
 
 class Metrics:
@@ -34,17 +49,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         if self.engine is None:
             return
-        scheduler, counters = self.engine.scheduler, self.engine.counters
-        for name, meaning, value in (
-            ("slots", "Sequences that can run at once.", scheduler.slots.count),
-            ("num_requests_running", "Sequences that hold a slot.", len(scheduler.running)),
-            ("num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
-        ):
-            yield GaugeMetricFamily(PREFIX + name, meaning, value)
-        for name, meaning, value in (
-            ("steps", "Steps run.", counters.steps),
-            ("computed_tokens", "Real tokens in those steps.", counters.tokens),
-            ("padding_tokens", "Places in those steps that held no token.", counters.padded_tokens),
-            ("prefix_cache_hits", "Prompt tokens found in a slot.", scheduler.reused_tokens),
-        ):
-            yield CounterMetricFamily(PREFIX + name, meaning, value)
+        stats = self.engine.stats() | {"slots": self.engine.scheduler.seats}
+        for family, table in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
+            for name, (stat, meaning) in table.items():
+                yield family(PREFIX + name, meaning, stats[stat])

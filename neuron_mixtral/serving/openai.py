@@ -89,7 +89,7 @@ class _OpenAiCall(Call):
         if len(pieces) > 1 and not (newest.text or newest.finish_reason or self._has_logprobs):
             return []
         choices = [self._choice(index, len(pieces) - 1)]
-        usage = _usage(len(self.requests[index].prompt), len(pieces)) if self.usage_in_each else {}
+        usage = _usage([self.requests[index]], len(pieces)) if self.usage_in_each else {}
         return [{**self.head, "object": self.chunk_object, "choices": choices, **usage}]
 
     def closing_events(self) -> list[Any]:
@@ -111,13 +111,15 @@ class _OpenAiCall(Call):
         return {"index": index, **self._content(index, start), "finish_reason": reason}
 
     def _usage(self) -> dict[str, Any]:
-        prompt = sum(len(request.prompt) for request in self.requests[:: self.choices])
-        return _usage(prompt, sum(map(len, self.pieces)))
+        return _usage(self.requests[:: self.choices], sum(map(len, self.pieces)))
 
 
-def _usage(prompt: int, new: int) -> dict[str, Any]:
+def _usage(requests: list[Request], new: int) -> dict[str, Any]:
+    """`requests` has the first answer of each prompt."""
+    prompt = sum(len(request.prompt) for request in requests)
+    cached = sum(request.sequence.num_cached or 0 for request in requests)
     counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-    return {"usage": counts}
+    return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
 
 class CompletionCall(_OpenAiCall):

@@ -16,7 +16,7 @@ from neuron_mixtral.serving import offload, wire
 from neuron_mixtral.serving.admission import Claim, Places, Refusal
 from neuron_mixtral.serving.call import ENTRY_BYTES, MAX_SEQUENCES, Call, Served
 from neuron_mixtral.serving.metrics import Metrics
-from neuron_mixtral.serving.settings import ServerSettings
+from neuron_mixtral.serving.settings import DEFAULT_QUEUE, ServerSettings
 
 if TYPE_CHECKING:
     from neuron_mixtral.engine.session import Session
@@ -28,14 +28,15 @@ _PIECES_A_TURN = 16  # of one call, before the event loop serves the others
 class Model:
     worker: Worker
     served: Served
-    slots: int
+    slots: int  # answers that can run at once
     places: Places
 
     @staticmethod
     def of(session: "Session", settings: ServerSettings, name: str) -> "Model":
-        name, slots = settings.model_name or name, session.layout.settings.slots
+        name, slots = settings.model_name or name, session.worker.engine.scheduler.seats
         served = Served(session.prompts, name, settings.max_prompt_tokens, settings.lmi_streaming)
-        return Model(session.worker, served, slots, Places(slots, settings.max_queue))
+        queue = max(DEFAULT_QUEUE, 2 * slots) if settings.max_queue is None else settings.max_queue
+        return Model(session.worker, served, slots, Places(slots, queue))
 
 
 class Service:
@@ -78,7 +79,7 @@ class Service:
     def running(
         self, call: Call, claim: Claim, part: slice = slice(None)
     ) -> Iterator[AsyncIterator[int]]:
-        """Gives the index of each request that has a new piece. Leaving frees the slots."""
+        """Gives the index of each request that has a new piece. Leaving frees their pages."""
         assert self.model
         worker, requests = self.model.worker, call.requests[part]
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event]]()

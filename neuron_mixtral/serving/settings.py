@@ -12,6 +12,7 @@ from neuron_mixtral.errors import SettingsError
 log = logging.getLogger(__name__)
 
 DIALECT_NAMES = "tgi", "lmi", "lmi-sse", "lmi-tgi-compat"
+DEFAULT_QUEUE = 128
 _LMI_STREAMING = "asked", "always", "never"
 
 
@@ -23,7 +24,10 @@ class ServerSettings:
         str, Option(help='How {"inputs"} is answered: tgi, lmi, lmi-sse or lmi-tgi-compat.')
     ] = "tgi"
     model_name: Annotated[str | None, Option(help="The name in OpenAI replies.")] = None
-    max_queue: Annotated[int, Option(min=0, help="Requests that may wait for a slot.")] = 128
+    max_queue: Annotated[
+        int | None,
+        Option(min=0, help="Requests that may wait. [default: twice the batch, and at least 128]"),
+    ] = None
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 25 * 2**20
     max_prompt_tokens: Annotated[int | None, Option(min=1, help="The longest prompt.")] = None
     deadline: Annotated[

@@ -3,6 +3,7 @@
  * STAND_IN_CORES, STAND_IN_FAMILY  the machine: 12 cores of inf2 by default
  * STAND_IN_MEMORY                  bytes a core
  * STAND_IN_INIT_STATUS             what nrt_init returns
+ * STAND_IN_STEP_STATUS             what nrt_execute returns after a step that ran
  * STAND_IN_FAILING_RANK            returns a hardware error from nrt_execute; its peers wait
  * STAND_IN_TRACE                   a file that gets the start and end of each timed step
  */
@@ -265,6 +266,7 @@ int nrt_execute(model_t *model, set_t *inputs, set_t *outputs) {
     for (int core = 0; core < MAX_CORES; core++)
       if (executing[core] && executing[core]->hlo_size != model->hlo_size) status = STUCK_COLLECTIVE;
     if (!status) status = model->seconds ? only_wait(model) : run_on_xla(model);
+    if (!status) status = setting("STAND_IN_STEP_STATUS", OK);
     step_status = status, arrived = 0, steps++;
     memset(executing, 0, sizeof executing);
     pthread_cond_broadcast(&step_ended);

@@ -1,13 +1,15 @@
 """A stand-in for neuronx-cc: its documented command line, and an output that wraps the HLO.
 
 STAND_IN_CALLS    a file that gets a line for each compile
-STAND_IN_FAULT    "fail", "kill", "nothing" or "rename", for graphs with prompts of several tokens
-STAND_IN_SECONDS  JSON, from "batch,width" to the time of a step: the runtime then only waits
+STAND_IN_FAULT    "fail", "kill", "memory", "nothing" or "rename", for graphs with a prompt lane
+STAND_IN_REFUSE   any of "flag", "gather" (of pages or experts) and "width=N" (of a prompt lane)
+STAND_IN_SECONDS  JSON, from a graph's name to the time of a step: the runtime then only waits
 """
 
 import argparse
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -31,6 +33,11 @@ parser.add_argument("--optlevel", "-O", choices=["1", "2", "3"])
 parser.add_argument("--enable-saturate-infinity", action="store_true")
 parser.add_argument("--output", type=Path, default="file.neff")
 parser.add_argument("--logfile", type=Path, default="log-neuron-cc.txt")
+parser.add_argument("--enable-mixed-precision-accumulation", action="store_true")
+refused = os.environ.get("STAND_IN_REFUSE", "")
+if "flag" not in refused:
+    parser.add_argument("--tensorizer-options")
+    parser.add_argument("--internal-enable-dge-levels", nargs="+")
 given = parser.parse_args()
 if given.logical_nc_config == "2" and given.target in ("inf2", "trn1", "trn1n"):
     sys.exit("[NCC_EARG001] logical-nc-config 2 is not supported on this target")
@@ -40,13 +47,27 @@ module = hlo.parse(data)
 entry = hlo.entry(module)
 inputs = [parameter.shape for parameter in hlo.parameters(entry)]
 groups = [group for each in entry.instructions for group in each.replica_groups]
-batch, columns = [*inputs[0].dimensions, 0][:2]  # of a step's rows: three fields, then tokens
+# A lowered graph lies in the cache, beside its name. A step's begins with its first lane.
+record = given.graph.with_name("entry.json")
+name = json.loads(record.read_text())["info"]["graph"] if record.exists() else ""
+width = int(found[1]) if (found := re.match(r"b\d+-w(\d+)", name)) else 0
 with open(os.environ["STAND_IN_CALLS"], "a") as calls:
     print(json.dumps(sys.argv[1:]), file=calls)
 given.logfile.write_text("the compiler's detailed log\n")
 Path("litter.bin").write_text("the real compiler leaves files in its working directory too")
 
-fault = os.environ.get("STAND_IN_FAULT") if columns > 4 else None
+fault = os.environ.get("STAND_IN_FAULT") if width > 1 else None
+shapes = {each.id: each.shape.dimensions for each in entry.instructions}
+looked_up = {
+    len(shapes[each.operand_ids[0]]) for each in entry.instructions if each.opcode == "gather"
+}
+sliced = {tuple(each.dynamic_slice_sizes[:1]) for each in entry.instructions}
+if "gather" in refused and (max(looked_up, default=0) > 2 or (1,) in sliced):
+    sys.exit("[ERROR] [NCC_EVRF001] Operator gather is not supported with these offsets")
+if (limit := re.search(r"width=(\d+)", refused)) and width > int(limit[1]):
+    sys.exit("[ERROR] [NCC_EBVF030] The number of instructions generated exceeds the limit")
+if fault == "memory":
+    sys.exit("[F137] neuronx-cc was forcibly killed")
 if fault in ("fail", "kill"):
     given.output.write_text("half an output")
     print("noise\n[ERROR] [NCC_EVRF001] Operator is not supported\nmore noise", flush=True)
@@ -54,7 +75,7 @@ if fault in ("fail", "kill"):
 if fault == "nothing":
     sys.exit()
 
-seconds = json.loads(os.environ.get("STAND_IN_SECONDS", "{}")).get(f"{batch},{columns - 3}", 0)
+seconds = json.loads(os.environ.get("STAND_IN_SECONDS", "{}")).get(name, 0)
 ranks = len(groups[0].replica_ids) if groups else 1
 lines = [f"STAND-IN, NOT A NEFF {given.target} {ranks} {seconds}"]
 aliases = {a.output_shape_index[0]: a.parameter_number for a in module.input_output_alias.entries}

@@ -2,10 +2,11 @@
 
 from neuron_mixtral.batching.admission import ADMISSIONS
 from neuron_mixtral.batching.buckets import bucket_list
+from neuron_mixtral.batching.pages import PagePool
 from neuron_mixtral.batching.scheduler import Scheduler
 from neuron_mixtral.batching.sequence import Sequence
-from neuron_mixtral.batching.slots import Slots
 from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.core.step import Sampled
 from neuron_mixtral.engine.loop import Engine
 from neuron_mixtral.engine.request import Request
@@ -16,22 +17,33 @@ EOS = 0
 class InstantRunner:
     overlaps = True
 
-    def __init__(self, shape):
-        self.buckets, self.steps = bucket_list(shape, shape.positions), []
-        self.ring, self.window = shape.positions, None
+    def __init__(self):
+        self.steps = []
 
     def launch(self, step):
         self.steps.append(step)
         return lambda: [Sampled(1000, -1.0)] * len(step.rows)
 
 
-def make_engine(runner, shape, batching="continuous"):
-    slots = Slots(shape.slots, runner.ring, runner.window)
-    return Engine(runner, Scheduler(ADMISSIONS[batching], slots, shape.chunk_size, runner.buckets))
+def shape_of(batch_size, max_length, window=None, **others):
+    """Settings with pages for a full batch, unless `cache_tokens` says otherwise."""
+    shape = Settings(batch_size, max_length, **others)
+    return shape if "cache_tokens" in others else shape.with_full_cache(window)
 
 
-def submit(engine, prompt, count, max_length=10_000):
-    params = SamplingParams(max_new_tokens=count)
+def prices_of(buckets):
+    """As for any model: a fixed cost, and a little for each token and each cell."""
+    return {b: 200 + b.tokens + (b.decode.context + b.prompt.context) / 100 for b in buckets}
+
+
+def make_engine(runner, shape, batching="continuous", window=None, buckets="default"):
+    buckets = bucket_list(shape, window) if buckets == "default" else buckets
+    prices = prices_of(buckets) if buckets else None
+    return Engine(runner, Scheduler(ADMISSIONS[batching], PagePool(shape, window), shape, prices))
+
+
+def submit(engine, prompt, count, max_length=100_000, **settings):
+    params = SamplingParams(max_new_tokens=count, **settings)
     request = Request(Sequence(prompt, params, {EOS: "eos"}, max_length), None)
     engine.add(request)
     return request
@@ -40,4 +52,4 @@ def submit(engine, prompt, count, max_length=10_000):
 def drain(engine):
     while engine.busy:
         engine.step()
-    return engine.counters.steps
+    return engine.stats()["steps"]

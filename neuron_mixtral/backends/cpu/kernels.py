@@ -1,24 +1,25 @@
-"""The CPU kernels. Activations are float32; weights are read as stored (see `simd`).
+"""The CPU kernels for weights. Activations are float32; weights are read as stored.
 
+A panel is PANEL outputs of a matrix, and a tile is one panel times up to TILE tokens: see `simd`.
 Scales are [panels, PANEL] for int8 weights and empty otherwise.
 """
 
 import numpy as np
 from numba import njit, prange
 
-from neuron_mixtral.backends.cpu.simd import PANEL, TILE, narrow, power_of_two, tile
+from neuron_mixtral.backends.cpu.simd import PANEL, TILE, power_of_two, tile
 
 Array = np.ndarray
 f32 = np.float32
 
 # Sums may be reordered to vectorise, but NaN must still show.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "cache": True}
-_serial = njit(nogil=True, **_OPTIONS)
-_threaded = njit(nogil=True, parallel=True, **_OPTIONS)
+serial = njit(nogil=True, **_OPTIONS)
+threaded = njit(nogil=True, parallel=True, **_OPTIONS)
 
 
 @njit(error_model="numpy", cache=True)
-def _exp(x: f32) -> f32:
+def exp(x: f32) -> f32:
     """exp to float32 precision, with no library call to keep a loop from vectorising."""
     x = f32(-87) if x < f32(-87) else f32(87) if x > f32(87) else x
     doublings = np.floor(x * f32(1.44269504) + f32(0.5))
@@ -28,12 +29,13 @@ def _exp(x: f32) -> f32:
     return series * power_of_two(np.int32(doublings))
 
 
-@_serial
+@serial
 def _address(panels: Array, at: int) -> np.int64:
+    """Where panel `at` begins in memory, for prefetching."""
     return np.int64(panels.ctypes.data) + np.int64(at) * panels.strides[0]
 
 
-@_serial
+@serial
 def _product(
     out: Array,
     column: int,
@@ -45,13 +47,17 @@ def _product(
     at: int,
     following: np.int64,
 ) -> None:
-    """Rows `first` to `last` of x, times panel `at`, into the same rows of `out` from `column`."""
+    """Rows `first` to `last` of x, times panel `at`, into the same rows of `out` from `column`.
+
+    Meanwhile the panel at the address `following` is fetched into the processor's cache.
+    """
     tiles = (last - first + TILE - 1) // TILE
-    size = (last - first + tiles - 1) // tiles  # even, as a tile of few tokens is bound by loads
+    # Tiles of equal size: a last one with few tokens would spend its time loading weights.
+    size = (last - first + tiles - 1) // tiles
     depth = panels.shape[1]
-    tile(out, first, column, x, first, size, panels, at, depth, following)
+    tile(out, first, column, x, first, 0, size, panels, at, depth, following)
     for row in range(first + size, last, size):  # the panel is in the cache by now
-        tile(out, row, column, x, row, min(size, last - row), panels, at, depth, None)
+        tile(out, row, column, x, row, 0, min(size, last - row), panels, at, depth, None)
     if len(scales):
         for row in range(first, last):
             results = out[row, column : column + PANEL]
@@ -59,7 +65,7 @@ def _product(
                 results[i] *= scales[at, i]
 
 
-@_threaded
+@threaded
 def linear(x: Array, panels: Array, scales: Array) -> Array:
     """[T, in] to [T, out], with `out` rounded up to whole panels."""
     out = np.empty((len(x), len(panels) * PANEL), f32)
@@ -70,7 +76,7 @@ def linear(x: Array, panels: Array, scales: Array) -> Array:
     return out
 
 
-@_serial
+@serial
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     out = np.empty_like(x)
     for token in range(len(x)):
@@ -83,38 +89,39 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     return out
 
 
-@_serial
-def _route(logits: Array, experts: int, per_token: int) -> tuple[Array, Array, Array]:
-    """Sort the (token, choice) pairs by expert: each pair's place and weight [T, K], and each
-    expert's first place [E + 1]. Overwrites the logits."""
-    places = np.empty((len(logits), per_token), np.int64)
-    weights = np.empty((len(logits), per_token), f32)
+@serial
+def top_k(x: Array, count: int) -> tuple[Array, Array]:
+    """The largest values in each row of x, and their indices. Overwrites x."""
+    values, indices = np.empty((len(x), count), f32), np.empty((len(x), count), np.int64)
+    for row in range(len(x)):
+        for rank in range(count):
+            best = np.argmax(x[row])
+            values[row, rank], indices[row, rank] = x[row, best], best
+            x[row, best] = -np.inf
+    return values, indices
+
+
+@serial
+def _sort_by_expert(ids: Array, experts: int) -> tuple[Array, Array]:
+    """Line the (token, choice) pairs up so that each expert's are together.
+
+    Gives each pair's place in that line [T, K], and where each expert's part begins [E + 1].
+    """
     starts = np.zeros(experts + 1, np.int64)
-    for token in range(len(logits)):
-        for choice in range(per_token):
-            expert = np.argmax(logits[token, :experts])
-            places[token, choice], weights[token, choice] = expert, logits[token, expert]
-            logits[token, expert] = -np.inf
-            starts[expert + 1] += 1
-        peak, total = weights[token, 0], f32(0)
-        for choice in range(per_token):
-            weights[token, choice] = _exp(weights[token, choice] - peak)
-            total += weights[token, choice]
-        for choice in range(per_token):
-            weights[token, choice] /= total
+    for expert in ids.ravel():
+        starts[expert + 1] += 1
     starts = np.cumsum(starts)
-    taken = starts.copy()
-    for token in range(len(logits)):
-        for choice in range(per_token):
-            expert = places[token, choice]
-            places[token, choice] = taken[expert]
-            taken[expert] += 1
-    return places, weights, starts
+    places, taken = np.empty_like(ids), starts.copy()
+    for token in range(len(ids)):
+        for choice in range(ids.shape[1]):
+            places[token, choice] = taken[ids[token, choice]]
+            taken[ids[token, choice]] += 1
+    return places, starts
 
 
-@_serial
+@serial
 def _group(x: Array, places: Array, starts: Array) -> tuple[Array, Array]:
-    """The tokens in their places [T K, H], and the experts that have any."""
+    """A copy of each pair's token at its place [T K, H], and the experts that have any."""
     grouped = np.empty((places.size, x.shape[1]), f32)
     for token in range(len(x)):
         for place in places[token]:
@@ -123,16 +130,17 @@ def _group(x: Array, places: Array, starts: Array) -> tuple[Array, Array]:
     return grouped, np.nonzero(starts[1:] - starts[:-1])[0]
 
 
-@_serial
+@serial
 def _swiglu(gates: Array, ups: Array, column: int, first: int, last: int) -> None:
     for row in range(first, last):
         gate, up = gates[row, column : column + PANEL], ups[row, column : column + PANEL]
         for i in range(PANEL):
-            gate[i] = gate[i] * up[i] / (f32(1) + _exp(-gate[i]))
+            gate[i] = gate[i] * up[i] / (f32(1) + exp(-gate[i]))
 
 
-@_serial
+@serial
 def _combine(outputs: Array, places: Array, weights: Array, width: int) -> Array:
+    """Each token's weighted sum of its experts' outputs, which lie at its places."""
     mixed = np.zeros((len(places), width), f32)
     for token in range(len(places)):
         for choice in range(places.shape[1]):
@@ -142,23 +150,25 @@ def _combine(outputs: Array, places: Array, weights: Array, width: int) -> Array
     return mixed
 
 
-@_serial
+@serial
 def _task(task: int, chosen: Array, starts: Array, panels: int) -> tuple[int, int, int, int, int]:
-    """A task's column and rows, then its panel and the next task's.
+    """A task is one panel of one chosen expert. Gives its first output column, its expert's first
+    and last place, its panel's index in the stack, and the next task's.
 
-    Every thread takes the same panels of every expert, so uneven routing costs no balance.
+    Tasks run through the experts before the panels. So every thread gets a part of every expert,
+    and all have equal work however uneven the routing is.
     """
     panel, expert = task // len(chosen), chosen[task % len(chosen)]
     then = chosen[(task + 1) % len(chosen)] * panels + (task + 1) // len(chosen)
     return panel * PANEL, starts[expert], starts[expert + 1], expert * panels + panel, then
 
 
-@_threaded
+@threaded
 def mix_experts(
     x: Array,  # [T, H]
-    logits: Array,  # [T, at least E]
+    ids: Array,  # [T, K]
+    weights: Array,  # [T, K]
     experts: int,
-    per_token: int,
     gate: Array,  # each stack holds one expert's panels after another's
     gate_scales: Array,
     up: Array,
@@ -167,7 +177,7 @@ def mix_experts(
     down_scales: Array,
 ) -> Array:
     """Reads each chosen expert once, and no other. [T, H]."""
-    places, weights, starts = _route(logits, experts, per_token)
+    places, starts = _sort_by_expert(ids, experts)
     grouped, chosen = _group(x, places, starts)
     inner, outer = len(gate) // experts, len(down) // experts
     gates = np.empty((len(grouped), inner * PANEL), f32)
@@ -182,91 +192,3 @@ def mix_experts(
         column, first, last, at, then = _task(np.int64(task), chosen, starts, outer)
         _product(outputs, column, gates, first, last, down, down_scales, at, _address(down, then))
     return _combine(outputs, places, weights, x.shape[1])
-
-
-@_serial
-def _rotate(out: Array, x: Array, angles: Array, scale: f32) -> None:
-    half = len(angles) // 2
-    for i in range(half):
-        cos, sin = angles[i] * scale, angles[half + i] * scale
-        out[i], out[half + i] = x[i] * cos - x[half + i] * sin, x[half + i] * cos + x[i] * sin
-
-
-@_serial
-def _softmax(scores: Array) -> None:
-    peak, total = scores[0], f32(0)
-    for i in range(len(scores)):
-        peak = max(peak, scores[i])
-    for i in range(len(scores)):
-        scores[i] = _exp(scores[i] - peak)
-        total += scores[i]
-    for i in range(len(scores)):
-        scores[i] /= total
-
-
-@_serial
-def _attend_head(
-    out: Array,  # [T, heads, D]
-    qkv: Array,  # [T, heads + 2 kv_heads, D]
-    rotary: Array,  # [T, D]
-    cells: Array,  # [T] where each token is cached
-    visible: Array,  # [T] the cells, counted from 0, that it sees
-    first: int,
-    last: int,
-    kv_head: int,
-    keys: Array,  # [R / PANEL, D, PANEL]
-    values: Array,  # [D / PANEL, R, PANEL]
-    scale: f32,
-) -> None:
-    """One KV head of one row. Tokens go in turn, each written to the ring before it looks."""
-    heads, head_dim = out.shape[1:]
-    kv_heads = (qkv.shape[1] - heads) // 2
-    group = heads // kv_heads
-    key, queries = np.empty(head_dim, f32), np.empty((group, head_dim), f32)
-    scores = np.empty((group, visible[last - 1] + PANEL), f32)
-    mixed = np.empty((group, len(values) * PANEL), f32)
-    for token in range(first, last):
-        cell, count = cells[token], visible[token]
-        _rotate(key, qkv[token, heads + kv_head], rotary[token], f32(1))
-        value = qkv[token, heads + kv_heads + kv_head]
-        for i in range(head_dim):
-            keys[cell // PANEL, i, cell % PANEL] = narrow(key[i], keys)
-            values[i // PANEL, cell, i % PANEL] = narrow(value[i], values)
-        for head in range(group):
-            _rotate(queries[head], qkv[token, kv_head * group + head], rotary[token], scale)
-        for head in range(0, group, TILE):
-            size = min(TILE, group - head)
-            for panel in range((count + PANEL - 1) // PANEL):
-                tile(scores, head, panel * PANEL, queries, head, size, keys, panel, head_dim, None)
-            for member in range(head, head + size):
-                _softmax(scores[member, :count])
-            for panel in range(len(values)):
-                tile(mixed, head, panel * PANEL, scores, head, size, values, panel, count, None)
-        for head in range(group):
-            for i in range(head_dim):
-                out[token, kv_head * group + head, i] = mixed[head, i]
-
-
-@_threaded
-def attend(
-    qkv: Array,  # [T, heads + 2 kv_heads, D]
-    rotary: Array,
-    cells: Array,
-    visible: Array,
-    bounds: Array,  # [B + 1] each row's first token
-    slots: Array,  # [B]
-    keys: Array,  # [slots, kv_heads, ...]
-    values: Array,
-    scale: float,
-) -> Array:
-    """[T, heads, D]."""
-    kv_heads, rows = keys.shape[1], len(slots)
-    out = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]), f32)
-    for task in prange(kv_heads * rows):
-        head, row = np.int64(task) // rows, np.int64(task) % rows
-        first, last, slot = bounds[row], bounds[row + 1], slots[row]
-        ring_keys, ring_values = keys[slot, head], values[slot, head]
-        _attend_head(
-            out, qkv, rotary, cells, visible, first, last, head, ring_keys, ring_values, f32(scale)
-        )
-    return out

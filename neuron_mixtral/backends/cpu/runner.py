@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -9,15 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuron_mixtral.backends.cpu import kernels
+from neuron_mixtral.backends.cpu import attention, kernels
 from neuron_mixtral.backends.cpu.compute_thread import on_compute_thread
 from neuron_mixtral.backends.cpu.simd import PANEL
 from neuron_mixtral.backends.memory import return_freed_memory
+from neuron_mixtral.backends.packing import Addresses
 from neuron_mixtral.backends.weights import Shards
 from neuron_mixtral.core.graph import TensorSpec
-from neuron_mixtral.core.step import Bucket, Row, Sampled, Step
-from neuron_mixtral.model.decoder import Layer, Weights, decode
-from neuron_mixtral.model.sharding import QUANTIZED, Layout, role_of
+from neuron_mixtral.core.settings import ceil_div
+from neuron_mixtral.core.step import Row, Sampled, Step
+from neuron_mixtral.model.decoder import Routing, forward
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.model.weights import Roles, Weights
 from neuron_mixtral.model.window import window_start
 
 # How the kernels see each type; see `simd`.
@@ -31,28 +35,31 @@ class Panels(NamedTuple):
     width: int  # outputs, without the padding to whole panels
 
 
-def _panel_count(size: int) -> int:
-    return -(-size // PANEL)
-
-
-def _zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Starts on a cache line, and takes memory only as it is touched."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+def _zeros(size: int) -> np.ndarray:
+    """Bytes that start on a cache line, in huge pages where the system has them."""
     memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    return memory[-memory.ctypes.data % 64 :][:size]
+
+
+def _untouched(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Zeros that take memory only as they are written. NumPy's own would go 2 MB at a time."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
 def _allocate_panels(specs: Mapping[str, TensorSpec]) -> dict[str, np.ndarray]:
-    """[matrices, panels, in, PANEL] for each [..., out, in], all in one allocation.
+    """[matrices, panels, in, PANEL] for each [..., in, out], all in one allocation.
 
     Allocated one by one, they would pin the holes that loading's temporary tensors leave.
     """
     padded = {
-        name: TensorSpec((math.prod(shape[:-2]), _panel_count(shape[-2]), shape[-1], PANEL), dtype)
+        name: TensorSpec(
+            (math.prod(shape[:-2]), ceil_div(shape[-1], PANEL), shape[-2], PANEL), dtype
+        )
         for name, (shape, dtype) in specs.items()
     }
     ends = np.cumsum([spec.nbytes for spec in padded.values()])
-    parts = np.split(_zeros((ends[-1],), "uint8"), ends[:-1])
+    parts = np.split(_zeros(ends[-1]), ends[:-1])
     return {
         name: part.view(_STORED[dtype]).reshape(shape)
         for part, (name, (shape, dtype)) in zip(parts, padded.items(), strict=True)
@@ -61,7 +68,7 @@ def _allocate_panels(specs: Mapping[str, TensorSpec]) -> dict[str, np.ndarray]:
 
 def _fill(panels: np.ndarray, weight: Tensor) -> None:
     """Each matrix of a stack is padded on its own."""
-    stack = weight.reshape(len(panels), -1, panels.shape[2])
+    stack = weight.reshape(len(panels), panels.shape[2], -1).mT
     target = torch.from_numpy(panels).view(weight.dtype).transpose(2, 3)
     whole, rest = divmod(stack.shape[1], PANEL)
     target[:, :whole] = stack[:, : whole * PANEL].unflatten(1, (whole, PANEL))
@@ -70,16 +77,17 @@ def _fill(panels: np.ndarray, weight: Tensor) -> None:
 
 
 class CpuRunner:
-    buckets: list[Bucket] | None = None
     overlaps = False
 
     def __init__(self, layout: Layout, shards: Shards) -> None:
-        self.config, self.ring = layout.config, layout.ring
-        specs = layout.weight_specs()
+        self.config, self.page_size = layout.config, layout.settings.page_size
         matrices = {  # scales are laid out as a matrix with one input
-            name: spec._replace(shape=(*spec.shape, 1)) if name.endswith(".scale") else spec
-            for name, spec in specs.items()
-            if role_of(name) in (*QUANTIZED, "router")
+            part: spec
+            if part == name
+            else spec._replace(shape=(*spec.shape[:-1], 1, spec.shape[-1]))
+            for name, weight in layout.table.items()
+            if weight.codec.is_matrix
+            for part, spec in layout.part_specs(name).items()
         }
         packed = _allocate_panels(matrices)
         tensors: dict[str, Tensor] = {}
@@ -99,18 +107,18 @@ class CpuRunner:
             return_freed_memory()
 
         def matrix(name: str) -> Panels:
-            width, depth = specs[name].shape[-2:]
+            depth, width = matrices[name].shape[-2:]
             scales = packed.get(f"{name}.scale", _NO_SCALES).reshape(-1, PANEL)
             return Panels(packed[name].reshape(-1, depth, PANEL), scales, width)
 
-        self.weights = Weights.named(self.config, tensors, matrix)
+        self.weights = Weights.gather(layout.table, tensors, matrix)
         self.rotary = tensors["rotary"].numpy()
-        # Both are panels: keys across cells to give scores, and values across the head's width.
-        rings = self.config.layers, layout.settings.slots, self.config.kv_heads
-        head_dim, stored = self.config.head_dim, _STORED[layout.settings.dtype]
-        self.keys = _zeros((*rings, _panel_count(self.ring), head_dim, PANEL), stored)
-        self.values = _zeros((*rings, _panel_count(head_dim), self.ring, PANEL), stored)
-        self.launch(Step([Row(slot=0, start=0, tokens=[0])], None))  # compiles the kernels
+        layers, head_dim, stored = self.config.layers, self.config.head_dim, layout.settings.dtype
+        blocks = ceil_div(layout.scratch_cell, PANEL) * self.config.kv_heads
+        value_rows = blocks * ceil_div(head_dim, PANEL) * PANEL
+        self.keys = _untouched((layers, blocks, head_dim, PANEL), _STORED[stored])
+        self.values = _untouched((layers, value_rows, 1, PANEL), _STORED[stored])
+        self.launch(Step([Row(0, 0, [0], pages=(0,))], [], None))  # compiles the kernels
 
     def launch(self, step: Step) -> Callable[[], list[Sampled | np.ndarray]]:
         logits = on_compute_thread(lambda: self._logits(step.rows))
@@ -118,10 +126,7 @@ class CpuRunner:
 
     @torch.inference_mode()
     def _logits(self, rows: list[Row]) -> np.ndarray:
-        ops = KernelOps(self, rows)
-        tokens = torch.tensor([token for row in rows for token in row.tokens])
-        last = torch.from_numpy(ops.bounds[1:] - 1)
-        return decode(self.config, ops, self.weights, tokens, last).numpy()
+        return forward(self.config, KernelOps(self, rows), self.weights).numpy()
 
     def close(self) -> None:
         del self.weights, self.keys, self.values
@@ -132,16 +137,15 @@ class KernelOps:
 
     def __init__(self, runner: CpuRunner, rows: list[Row]) -> None:
         self.runner, self.config = runner, runner.config
-        positions = np.concatenate([np.arange(r.start, r.start + len(r.tokens)) for r in rows])
-        self.bounds = np.cumsum([0, *(len(row.tokens) for row in rows)])
-        self.slots = np.array([row.slot for row in rows])
-        self.rotary = runner.rotary[positions]
-        self.cells = positions % runner.ring
-        # A ring is never longer than the window, so the window is its first `visible` cells.
-        self.visible = positions + 1 - window_start(positions, self.config.sliding_window)
+        self.addresses = found = Addresses(rows, runner.page_size)
+        self.rotary = runner.rotary[found.positions]
+        oldest = window_start(found.positions, self.config.sliding_window)
+        self.tokens = np.stack([found.positions, oldest, found.cells], axis=1)
+        first_pages = np.append(found.first_pages, 0)
+        self.rows = np.stack([found.token_bounds, found.page_bounds, first_pages], axis=1)
 
-    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
-        return table.index_select(0, tokens).float()
+    def embed(self, table: Tensor) -> Tensor:
+        return table.index_select(0, torch.from_numpy(self.addresses.tokens)).float()
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.from_numpy(kernels.rms_norm(x.numpy(), weight.numpy(), self.config.norm_eps))
@@ -151,29 +155,33 @@ class KernelOps:
         return torch.from_numpy(np.ascontiguousarray(out[:, : matrix.width]))
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        tokens = len(self.cells)
-        mixed = kernels.attend(
-            qkv.numpy().reshape(tokens, -1, self.config.head_dim),
+        count, runner = len(self.tokens), self.runner
+        mixed = attention.attend(
+            qkv.numpy().reshape(count, -1, self.config.head_dim),
             self.rotary,
-            self.cells,
-            self.visible,
-            self.bounds,
-            self.slots,
-            self.runner.keys[layer],
-            self.runner.values[layer],
+            self.tokens,
+            self.rows,
+            self.addresses.pages,
+            runner.page_size,
+            self.config.kv_heads,
+            runner.keys[layer],
+            runner.values[layer],
             self.config.attention_scale,
         )
-        return torch.from_numpy(mixed.reshape(tokens, -1))
+        return torch.from_numpy(mixed.reshape(count, -1))
 
-    def experts(self, x: Tensor, layer: Layer[Panels]) -> Tensor:
-        inputs, router = x.numpy(), layer.router
-        if router is None:
-            logits = np.zeros((len(inputs), 1), np.float32)
-        else:
-            logits = kernels.linear(inputs, router.values, router.scales)
-        counts = self.config.experts, self.config.experts_per_token
-        stacks = *layer.gate[:2], *layer.up[:2], *layer.down[:2]
-        return torch.from_numpy(kernels.mix_experts(inputs, logits, *counts, *stacks))
+    def top_k(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        values, indices = kernels.top_k(x.numpy(), count)
+        return torch.from_numpy(values), torch.from_numpy(indices)
+
+    def experts(self, x: Tensor, routing: Routing | None, layer: Roles) -> Tensor:
+        ids, weights = routing or (torch.zeros(len(x), 1, dtype=torch.long), torch.ones(len(x), 1))
+        stacks = *layer["gate"][:2], *layer["up"][:2], *layer["down"][:2]
+        routed = x.numpy(), ids.numpy(), weights.numpy(), self.config.experts
+        return torch.from_numpy(kernels.mix_experts(*routed, *stacks))
+
+    def last(self, x: Tensor) -> Tensor:
+        return x.index_select(0, torch.from_numpy(self.addresses.token_bounds[1:] - 1))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x

@@ -42,18 +42,29 @@ def _widen(builder: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
 
 
 @intrinsic
-def tile(typing, out, out_row, column, x, x_row, count, panels, panel, depth, following):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+def tile(typing, out, out_row, column, x, x_row, x_at, count, panels, panel, depth, following):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
     """For i < count <= TILE:
 
-    out[out_row + i, column : column + PANEL] = x[x_row + i, :depth] @ panels[panel, :depth]
+    out[out_row + i, column:][:PANEL] = x[x_row + i, x_at:][:depth] @ panels[panel, :depth]
 
     `following` is the address of the panel that will be read next, or None for no prefetching.
     """
-    index = types.intp
-    signature = types.void(out, index, index, x, index, index, panels, index, index, following)
+    return _tile(out, x, panels, following, adds=False)
+
+
+@intrinsic
+def tile_onto(typing, out, out_row, column, x, x_row, x_at, count, panels, panel, depth, following):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+    """As `tile`, but each chain of multiply-adds goes on from what `out` holds."""
+    return _tile(out, x, panels, following, adds=True)
+
+
+def _tile(out: Any, x: Any, panels: Any, following: Any, adds: bool) -> tuple[Any, Any]:
+    """The signature and the code generator, for arguments of these Numba types."""
+    n = types.intp
+    signature = types.void(out, n, n, x, n, n, n, panels, n, n, following)
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: list[ir.Value]) -> None:
-        out_, out_row, column, x_, x_row, count, panels_, panel, depth, following_ = arguments
+        out_, out_row, column, x_, x_row, x_at, count, panels_, panel, depth, following_ = arguments
         size, floats = count.type, _vector(_F32)
 
         def pointer(kind: Any, array: ir.Value, *indices: ir.Value) -> ir.Value:
@@ -85,8 +96,13 @@ def tile(typing, out, out_row, column, x, x_row, count, panels, panel, depth, fo
             stored = _vector(context.get_data_type(panels.dtype))
             weights = pointer(panels, panels_, panel, size(0), size(0))
             weights = builder.bitcast(weights, stored.as_pointer())
-            rows = [pointer(x, x_, builder.add(x_row, size(i)), size(0)) for i in range(tokens)]
-            sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in rows]
+            rows = [pointer(x, x_, builder.add(x_row, size(i)), x_at) for i in range(tokens)]
+            targets = [
+                pointer(out, out_, builder.add(out_row, size(i)), column) for i in range(tokens)
+            ]
+            targets = [builder.bitcast(target, floats.as_pointer()) for target in targets]
+            firsts = [builder.load(each, align=4) if adds else floats(None) for each in targets]
+            sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
             with cgutils.for_range(builder, depth) as loop:
                 here = builder.gep(weights, [loop.index])
                 if following != types.none:
@@ -98,9 +114,7 @@ def tile(typing, out, out_row, column, x, x_row, count, panels, panel, depth, fo
                     spread = builder.shuffle_vector(spread, spread, _vector(_I32)(None))
                     name = f"llvm.fmuladd.v{PANEL}f32"
                     builder.store(call(name, floats, spread, wide, builder.load(total)), total)
-            for i, total in enumerate(sums):
-                target = pointer(out, out_, builder.add(out_row, size(i)), column)
-                target = builder.bitcast(target, floats.as_pointer())
+            for target, total in zip(targets, sums, strict=True):
                 builder.store(builder.load(total), target, align=4)
 
         for tokens in range(1, TILE + 1):

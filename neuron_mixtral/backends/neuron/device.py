@@ -13,7 +13,7 @@ import numpy as np
 
 from neuron_mixtral.backends.neuron import libnrt
 from neuron_mixtral.backends.neuron.libnrt import Handle
-from neuron_mixtral.backends.neuron.rank_threads import RankThreads
+from neuron_mixtral.backends.neuron.rank_threads import Job, RankThreads, Round
 from neuron_mixtral.backends.weights import numpy_dtype
 from neuron_mixtral.core.graph import Graph, TensorSpec
 from neuron_mixtral.core.hardware import CHIPS, Instance
@@ -48,6 +48,13 @@ def require_cores(ranks: int) -> None:
             f"tp_degree {ranks} needs {ranks} NeuronCores, but this process sees {cores}. Use a "
             "larger instance, or check NEURON_RT_VISIBLE_CORES and NEURON_RT_NUM_CORES."
         )
+
+
+class _Turn:
+    """The latest work on the cores that has collectives, by any model in this process."""
+
+    lock = threading.Lock()
+    round: Round | None = None
 
 
 class _Loaded(NamedTuple):
@@ -122,7 +129,9 @@ class NeuronDevice:
             self._graphs[rank][graph.name] = _Loaded(model, sets["input"], sets["output"])
 
         try:
-            self._threads.run(job)  # together, since loading may wait for the other ranks
+            # Together, since loading may wait for the other ranks.
+            self._start_in_turn(job, round_ := self._threads.new_round())
+            round_.wait()
         except BackendError as fault:
             raise BackendError(f"cannot load {graph.neff}: {fault}") from fault
 
@@ -150,7 +159,7 @@ class NeuronDevice:
             round_.wait(self._timeout)
             return results
 
-        self._threads.start(job, round_)
+        self._start_in_turn(job, round_)
         # Python work before this point would keep the GIL from ranks that have yet to start.
         round_.wait_until_entered(self._timeout)
         return wait
@@ -177,6 +186,16 @@ class NeuronDevice:
                 log.warning("A rank is still inside the runtime; its memory is freed at exit")
         finally:
             self._threads.stop()
+
+    def _start_in_turn(self, job: Job, round_: Round) -> None:
+        """Two models on the same cores must enter collectives in the same order on every rank, or
+        they hang. So one's work starts only when the other's has ended."""
+        with _Turn.lock:
+            if (last := _Turn.round) and not last.ended.wait(self._timeout):
+                round_.finished = True
+                raise BackendError("another model in this process has not left the cores")
+            _Turn.round = round_
+            self._threads.start(job, round_)
 
     def _free(self, tensor: Handle) -> None:
         with _ALLOCATING:

@@ -121,8 +121,12 @@ def driver_version() -> str:
     return "not loaded"
 
 
+_COMPLETED_WITH_NAN = 1003
+
+
 def _raise_unless_success(status: int, function: Any, _: Any) -> Any:
-    if status:
+    # A step that made a NaN has still run. Its rows' results say which request is to blame.
+    if status and (function.__name__, status) != ("nrt_execute", _COMPLETED_WITH_NAN):
         meaning = STATUSES.get(status, "unknown to this version of neuron-mixtral")
         raise BackendError(f"{function.__name__} returned {status} ({meaning})")
     return status

@@ -19,21 +19,23 @@ class Round:
         # of them for the GIL.
         self._arrivals = itertools.count(1), itertools.count(1)
         self._signals: tuple[SimpleQueue[None], SimpleQueue[None]] = SimpleQueue(), SimpleQueue()
-        self.failure: tuple[int, Exception] | None = None
+        self.failure: tuple[int, BaseException] | None = None
         self.finished = False
+        self.ended = threading.Event()  # it has finished, or failed
 
     def enter(self) -> None:
         """For a job to call just before it blocks in the runtime."""
         if next(self._arrivals[0]) == self._ranks:
             self._signals[0].put(None)
 
-    def leave(self, rank: int, fault: Exception | None) -> None:
+    def leave(self, rank: int, fault: BaseException | None) -> None:
         if fault:
             self.failure = self.failure or (rank, fault)
         is_last = next(self._arrivals[1]) == self._ranks
         if is_last:
             self.finished = True
         if is_last or fault:
+            self.ended.set()
             for signal in self._signals:
                 signal.put(None)
 
@@ -93,7 +95,7 @@ class RankThreads:
             job, round_ = task
             try:
                 job(rank)
-            except Exception as fault:
+            except BaseException as fault:
                 round_.leave(rank, fault)
             else:
                 round_.leave(rank, None)

@@ -1,0 +1,158 @@
+"""Attention over pages, on the CPU.
+
+The pool's cells are stored in blocks of PANEL, whatever the page size. A block's keys are one
+panel, which gives the scores of all its cells at once. Its values are a panel for each PANEL of a
+head's width. A row's cells are visited in order of position, so a result is the same to the bit
+wherever its pages lie.
+"""
+
+import numpy as np
+from numba import prange
+
+from neuron_mixtral.backends.cpu.kernels import Array, exp, f32, serial, threaded
+from neuron_mixtral.backends.cpu.simd import PANEL, TILE, narrow, tile, tile_onto
+from neuron_mixtral.model.rotary import turn
+
+_turn = serial(turn)
+
+
+@serial
+def _rotate(out: Array, x: Array, angles: Array, scale: f32) -> None:
+    half = len(angles) // 2
+    for i in range(half):
+        cos, sin = angles[i] * scale, angles[half + i] * scale
+        out[i], out[half + i] = _turn(x[i], x[half + i], cos, sin)
+
+
+@serial
+def _softmax(scores: Array) -> None:
+    peak, total = scores[0], f32(0)
+    for i in range(len(scores)):
+        peak = max(peak, scores[i])
+    for i in range(len(scores)):
+        scores[i] = exp(scores[i] - peak)
+        total += scores[i]
+    for i in range(len(scores)):
+        scores[i] /= total
+
+
+@serial
+def _runs(pages: Array, page_size: int, position: int) -> Array:
+    """Cut pages that begin at `position` into stretches that each lie within one block.
+
+    Each is its first position, its first cell and its length.
+    """
+    runs = np.empty((len(pages) * (page_size // PANEL + 2), 3), np.int64)
+    count = 0
+    for page in pages:
+        cell, end = page * page_size, (page + 1) * page_size
+        while cell < end:
+            length = min(end - cell, PANEL - cell % PANEL)
+            if count and cell % PANEL and runs[count - 1, 1] + runs[count - 1, 2] == cell:
+                runs[count - 1, 2] += length
+            else:
+                runs[count, 0], runs[count, 1], runs[count, 2] = position, cell, length
+                count += 1
+            position, cell = position + length, cell + length
+    return runs[:count]
+
+
+@serial
+def _clip(runs: Array, first: int, end: int, clipped: Array) -> int:
+    """Keep the positions from `first` to before `end`, counted from `first`. Gives the count."""
+    count = 0
+    for run in range(len(runs)):
+        low, high = max(runs[run, 0], first), min(runs[run, 0] + runs[run, 2], end)
+        if low < high:
+            clipped[count, 0], clipped[count, 2] = low - first, high - low
+            clipped[count, 1] = runs[run, 1] + low - runs[run, 0]
+            count += 1
+    return count
+
+
+@serial
+def _attend_head(
+    out: Array,  # [T, heads, D]
+    qkv: Array,
+    rotary: Array,
+    tokens: Array,
+    first: int,  # the row's tokens
+    last: int,
+    runs: Array,  # its pages
+    kv_head: int,
+    keys: Array,
+    values: Array,
+    scale: f32,
+) -> None:
+    """One KV head of one row. Tokens go in turn, each written to its cell before it looks."""
+    heads, head_dim = out.shape[1:]
+    kv_heads = (qkv.shape[1] - heads) // 2
+    group, widths = heads // kv_heads, (head_dim + PANEL - 1) // PANEL
+    key, queries = np.empty(head_dim, f32), np.empty((group, head_dim), f32)
+    scores = np.empty((group, tokens[last - 1, 0] + 1 - tokens[last - 1, 1]), f32)
+    block_scores, mixed = np.empty((TILE, PANEL), f32), np.empty((group, widths * PANEL), f32)
+    seen = np.empty_like(runs)
+    for token in range(first, last):
+        position, oldest, cell = tokens[token, 0], tokens[token, 1], tokens[token, 2]
+        block = cell // PANEL * kv_heads + kv_head
+        _rotate(key, qkv[token, heads + kv_head], rotary[token], f32(1))
+        value = qkv[token, heads + kv_heads + kv_head]
+        for i in range(head_dim):
+            keys[block, i, cell % PANEL] = narrow(key[i], keys)
+            row = (block * widths + i // PANEL) * PANEL + cell % PANEL
+            values[row, 0, i % PANEL] = narrow(value[i], values)
+        for head in range(group):
+            _rotate(queries[head], qkv[token, kv_head * group + head], rotary[token], scale)
+
+        count = _clip(runs, oldest, position + 1, seen)
+        mixed[:] = 0
+        for head in range(0, group, TILE):
+            size = min(TILE, group - head)
+            for run in range(count):
+                at, cell, length = seen[run, 0], seen[run, 1], seen[run, 2]
+                block = cell // PANEL * kv_heads + kv_head
+                if length == PANEL:
+                    tile(scores, head, at, queries, head, 0, size, keys, block, head_dim, None)
+                    continue
+                # The block's other cells are not this row's, so their scores are left behind.
+                tile(block_scores, 0, 0, queries, head, 0, size, keys, block, head_dim, None)
+                for member in range(size):
+                    for i in range(length):
+                        scores[head + member, at + i] = block_scores[member, cell % PANEL + i]
+            for member in range(head, head + size):
+                _softmax(scores[member, : position + 1 - oldest])
+            for run in range(count):
+                at, cell, length = seen[run, 0], seen[run, 1], seen[run, 2]
+                block = cell // PANEL * kv_heads + kv_head
+                for width in range(widths):
+                    row, column = (block * widths + width) * PANEL + cell % PANEL, width * PANEL
+                    tile_onto(
+                        mixed, head, column, scores, head, at, size, values, row, length, None
+                    )
+        for head in range(group):
+            for i in range(head_dim):
+                out[token, kv_head * group + head, i] = mixed[head, i]
+
+
+@threaded
+def attend(
+    qkv: Array,  # [T, heads + 2 kv_heads, D]
+    rotary: Array,  # [T, D]
+    tokens: Array,  # [T, 3] each one's position, the first position that it sees, and its cell
+    rows: Array,  # [rows + 1, 3] each one's first token, first entry of `pages`, and first page
+    pages: Array,
+    page_size: int,
+    kv_heads: int,
+    keys: Array,  # [blocks kv_heads, D, PANEL]
+    values: Array,  # [blocks kv_heads widths PANEL, 1, PANEL]: a panel may begin at any cell
+    scale: float,
+) -> Array:
+    """[T, heads, D]."""
+    count = len(rows) - 1
+    out = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]), f32)
+    for task in prange(kv_heads * count):
+        head, row = np.int64(task) // count, np.int64(task) % count
+        runs = _runs(pages[rows[row, 1] : rows[row + 1, 1]], page_size, rows[row, 2] * page_size)
+        first, last = rows[row, 0], rows[row + 1, 0]
+        _attend_head(out, qkv, rotary, tokens, first, last, runs, head, keys, values, f32(scale))
+    return out

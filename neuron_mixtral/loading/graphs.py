@@ -1,0 +1,110 @@
+"""From a design to its graphs, by plainer forms if the compiler refuses the fast ones."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from neuron_mixtral.backends.program import StepProgram
+from neuron_mixtral.compile.cache import Cache
+from neuron_mixtral.compile.cost import INSTRUCTION_LIMIT
+from neuron_mixtral.compile.graphs import compile_all, lower_all
+from neuron_mixtral.compile.neuronx_cc import Compiler, Refused
+from neuron_mixtral.core.graph import Graph
+from neuron_mixtral.core.step import Bucket
+from neuron_mixtral.planning.price import expert_method
+from neuron_mixtral.planning.sizing import Design
+
+log = logging.getLogger(__name__)
+
+
+class Built(NamedTuple):
+    design: Design  # the one that was asked for, unless there are fallbacks
+    graphs: dict[Bucket, Graph]
+    compiler: Compiler | None
+    fallbacks: tuple[dict[str, str], ...] = ()
+
+
+def lower(design: Design, cache: Cache) -> dict[Bucket, Graph]:
+    layout = design.layout
+    programs = [StepProgram.of(layout, b, expert_method(layout, b.tokens)) for b in design.buckets]
+    return dict(zip(design.buckets, lower_all(programs, cache), strict=True))
+
+
+def _public_flags(design: Design, compiler: Compiler, _: Bucket) -> dict[str, Any] | None:
+    return {"flags": "public"} if compiler.form == "internal" else None
+
+
+def _all_experts(design: Design, _: Compiler, bucket: Bucket) -> dict[str, Any] | None:
+    return None if expert_method(design.layout, bucket.tokens).kind == "all" else {"experts": "all"}
+
+
+def _whole_slots(design: Design, _: Compiler, __: Bucket) -> dict[str, Any] | None:
+    settings = design.layout.settings
+    return None if settings.whole_slots else {"page_size": settings.positions}
+
+
+def _narrower(design: Design, _: Compiler, bucket: Bucket) -> dict[str, Any] | None:
+    """Halve whichever lane has more tokens. The pages stay, so other graphs' NEFFs still serve."""
+    settings = design.layout.settings
+    kept = {"page_size": settings.page_size, "cache_tokens": settings.cache_tokens}
+    if bucket.prompt.width > max(1, bucket.decode.batch):
+        return {"chunk_size": bucket.prompt.width // 2, "batch_size": settings.batch_size, **kept}
+    if most := bucket.decode.batch // 2:
+        sizes = (*(size for size in settings.batch_size if size < most), most)
+        return {"batch_size": sizes, "chunk_size": settings.chunk_size, **kept}
+    return None
+
+
+# Each gives the settings to change, or None if it has nothing left to offer that graph.
+Remedy = Callable[[Design, Compiler, Bucket], dict[str, Any] | None]
+# By `Refused.cause`, cheapest first.
+REMEDIES: dict[str, tuple[Remedy, ...]] = {
+    "flag": (_public_flags,),
+    "size": (_narrower, _all_experts),
+    "gather": (_all_experts, _whole_slots),
+    "unknown": (_public_flags, _all_experts, _whole_slots),
+}
+NARROWING: dict[str, tuple[Remedy, ...]] = {"size": (_narrower,)}  # which keeps the form
+
+
+def build(
+    design: Design,
+    cache: Cache,
+    compiler: Compiler | None,
+    jobs: int | None = None,
+    remedies: dict[str, tuple[Remedy, ...]] = REMEDIES,
+) -> Built:
+    """Every bucket's HLO, and with a compiler its NEFF."""
+    if compiler is None:
+        return Built(design, lower(design, cache), None)
+    if design.instructions > INSTRUCTION_LIMIT:
+        log.warning(
+            "The largest graph is estimated at %.1f million instructions, and the compiler's limit "
+            "is %.0f million. A lower --chunk-size or a larger --page-size would shrink it.",
+            *(design.instructions / 1e6, INSTRUCTION_LIMIT / 1e6),
+        )
+    fallbacks: list[dict[str, str]] = []
+    while True:
+        graphs = lower(design, cache)
+        try:
+            compiled = compile_all(list(graphs.values()), compiler, cache, jobs)
+            return Built(design, dict(zip(graphs, compiled, strict=True)), compiler, (*fallbacks,))
+        except Refused as refusal:
+            bucket = next(bucket for bucket in graphs if str(bucket) == refusal.graph)
+            offers: Iterator[dict[str, Any] | None] = (
+                remedy(design, compiler, bucket) for remedy in remedies.get(refusal.cause, ())
+            )
+            if (changes := next(filter(None, offers), None)) is None:
+                if not fallbacks:
+                    raise
+                tried = "; ".join(each["change"] for each in fallbacks)
+                refusal.args = (f"{refusal}\nNo plainer form is left, after: {tried}",)
+                raise
+            name, value = next(iter(changes.items()))
+            change = f"{name} {design.layout.settings.show(value)}"
+            log.warning("%s\nTrying again with %s.", refusal, change)
+            fallbacks.append({"graph": refusal.graph, "reason": refusal.reason, "change": change})
+            if name == "flags":
+                compiler = Compiler.find(design.chip, value)
+            else:
+                design = design.changed(changes)

@@ -1,0 +1,103 @@
+"""How a weight is stored: the tensors that stand for it, and how to multiply by them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from neuron_mixtral.errors import CheckpointError
+
+
+class Part(NamedTuple):
+    """One stored tensor of a weight."""
+
+    dtype: str
+    axes: tuple[int, ...]  # the weight's axes that it has, in the order that it stores them
+
+
+class Codec(Protocol):
+    @property
+    def is_matrix(self) -> bool: ...
+
+    def parts(self, dimensions: int) -> dict[str, Part]:
+        """By what each adds to the weight's name."""
+        ...
+
+    def encode(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+        """Each part, with its axes still in the weight's order."""
+        ...
+
+
+def _contracted_first(dimensions: int) -> tuple[int, ...]:
+    """[..., out, in] is stored as [..., in, out], as a NeuronCore's tensor engine reads it."""
+    return (*range(dimensions - 2), dimensions - 1, dimensions - 2)
+
+
+@dataclass(frozen=True)
+class Plain:
+    dtype: str
+    is_matrix: bool = False
+
+    def parts(self, dimensions: int) -> dict[str, Part]:
+        axes = _contracted_first(dimensions) if self.is_matrix else tuple(range(dimensions))
+        return {"": Part(self.dtype, axes)}
+
+    def encode(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+        cast = whole.to(getattr(torch, self.dtype))
+        if self.dtype == "float16" and whole.dtype != torch.float16 and cast.isinf().any():
+            raise CheckpointError(f"{name} has values too large for float16; use bfloat16")
+        return {"": cast}
+
+
+@dataclass(frozen=True)
+class Int8:
+    """Symmetric, with a scale for each output: `weight ≈ values * scale[..., None]`."""
+
+    is_matrix = True
+
+    def parts(self, dimensions: int) -> dict[str, Part]:
+        return {
+            "": Part("int8", _contracted_first(dimensions)),
+            ".scale": Part("float32", tuple(range(dimensions - 1))),
+        }
+
+    def encode(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+        rows = whole.reshape(-1, whole.shape[-1])
+        values, scale = torch.empty_like(rows, dtype=torch.int8), torch.empty(len(rows))
+        buffer = torch.empty(1024, rows.shape[1])  # so that no float32 copy is ever whole
+        for start in range(0, len(rows), len(buffer)):
+            part = slice(start, start + len(buffer))
+            wide = buffer[: len(rows[part])].copy_(rows[part])
+            scale[part] = torch.maximum(wide.amax(-1), -wide.amin(-1)).clamp(min=1e-30) / 127
+            values[part] = wide.div_(scale[part, None]).round_()
+        return {"": values.reshape(whole.shape), ".scale": scale.reshape(whole.shape[:-1])}
+
+
+QUANTIZERS: dict[str, Codec] = {"int8": Int8()}
+
+
+class Matrix(NamedTuple):
+    """A stored matrix, or a stack of them, in plain torch."""
+
+    values: Tensor  # [..., in, out]
+    scale: Tensor | None = None  # [..., out], float32
+
+    @staticmethod
+    def named(tensors: Mapping[str, Tensor], name: str) -> "Matrix":
+        return Matrix(tensors[name], tensors.get(f"{name}.scale"))
+
+    def select(self, pick: Callable[[Tensor], Tensor]) -> "Matrix":
+        """The matrix of a stack that `pick` takes from each of its parts."""
+        return Matrix(pick(self.values), None if self.scale is None else pick(self.scale))
+
+    def apply(self, x: Tensor) -> Tensor:
+        """[T, in] to [T, out], or for a stack [N, T, in] to [N, T, out]."""
+        equation = "ti,io->to" if self.values.dim() == 2 else "nti,nio->nto"
+        if self.scale is None:
+            return torch.einsum(equation, x, self.values)
+        # Sums of unscaled integers can overflow float16, so that type multiplies in bfloat16.
+        wide = torch.bfloat16 if x.dtype == torch.float16 else x.dtype
+        product = torch.einsum(equation, x.to(wide), self.values.to(wide))
+        return (product.float() * self.scale.unsqueeze(-2)).to(x.dtype)

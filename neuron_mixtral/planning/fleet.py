@@ -1,0 +1,107 @@
+"""How many of an instance a rate of requests takes, and what they cost."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from neuron_mixtral.core.hardware import Instance
+from neuron_mixtral.planning.replay import Replay, percentile
+from neuron_mixtral.planning.traffic import Traffic, sample
+
+if TYPE_CHECKING:
+    from neuron_mixtral.planning.sizing import Design
+
+MOST_LOAD = 0.9  # of what a replica sustains: nearer to it, its queue grows long
+_REQUESTS = 400  # in a run that is timed
+_LIGHTEST_LOAD = 0.05  # below this requests seldom meet, so more instances would not help
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The bounds are on 99th percentiles."""
+
+    rate: float
+    max_first_token_ms: float | None = None
+    max_token_ms: float | None = None
+    prices: Mapping[str, float] = field(default_factory=dict)  # dollars an hour, by instance
+
+    def excess(self, run: Replay) -> float:
+        """The worse of the two latencies, as a share of its bound."""
+        bounds = (run.first_token, self.max_first_token_ms), (run.between_tokens, self.max_token_ms)
+        return max((percentile(s, 99) * 1e3 / bound for s, bound in bounds if bound), default=0.0)
+
+
+class Offer(NamedTuple):
+    goal: Goal
+    instance: Instance
+    design: "Design"
+    instances: int
+    run: Replay  # of one replica, at its share of the rate
+    mean_new_tokens: float
+
+    @property
+    def replicas(self) -> int:
+        """On each instance."""
+        return self.instance.cores // self.design.layout.ranks
+
+    @property
+    def idle_cores(self) -> int:
+        return self.instance.cores % self.design.layout.ranks
+
+    @property
+    def meets(self) -> bool:
+        return self.goal.excess(self.run) <= 1
+
+    @property
+    def hours(self) -> float:
+        """Instance-hours for a million new tokens."""
+        return self.instances * 1e6 / (3600 * self.goal.rate * self.mean_new_tokens)
+
+    @property
+    def dollars(self) -> float | None:
+        price = self.goal.prices.get(self.instance.name)
+        return None if price is None else price * self.hours
+
+    def rank(self) -> tuple[float, ...]:
+        """Those that meet the bounds come first: by dollars where they have a price, and then by
+        the arithmetic that is rented. Between equals, exact weights and then speed win."""
+        if not self.meets:
+            return 1, self.goal.excess(self.run)
+        rented = self.instances * self.instance.cores * self.instance.chip.operations
+        is_quantized = self.design.layout.settings.quantize is not None
+        speed = percentile(self.run.between_tokens, 50)
+        return 0, self.dollars or math.inf, rented, is_quantized, speed
+
+
+def timed_run(design: "Design", traffic: Traffic, rate: float) -> Replay:
+    return design.replay(sample(traffic, _REQUESTS), rate)
+
+
+def offer(goal: Goal, instance: Instance, design: "Design", traffic: Traffic) -> Offer:
+    """The fewest instances that meet the goal, or else the nearest miss."""
+    replicas = instance.cores // design.layout.ranks
+    mean = sum(each.new_tokens for each in traffic) / len(traffic)
+    needed = goal.rate / (replicas * design.capacity(traffic))  # instances, if all were flat out
+
+    def with_(count: int) -> Offer:
+        run = timed_run(design, traffic, goal.rate / (count * replicas))
+        return Offer(goal, instance, design, count, run, mean)
+
+    too_few = math.ceil(needed / MOST_LOAD) - 1
+    best, stride = with_(too_few + 1), 1
+    if not best.meets:
+        most = max(best.instances, math.ceil(needed / _LIGHTEST_LOAD))
+        # Answers are cut short here: at light load each of their tokens is a step to simulate.
+        short = Traffic(each._replace(new_tokens=min(each.new_tokens, 8)) for each in traffic)
+        run = timed_run(design, short, goal.rate / (most * replicas))
+        if goal.excess(run) > 1:
+            return Offer(goal, instance, design, most, run, mean)
+    while not best.meets:
+        if needed / best.instances < _LIGHTEST_LOAD:
+            return best
+        too_few, best, stride = best.instances, with_(best.instances + stride), 2 * stride
+    while best.instances - too_few > 1:
+        middle = with_((too_few + best.instances) // 2)
+        too_few, best = (too_few, middle) if middle.meets else (middle.instances, best)
+    return best

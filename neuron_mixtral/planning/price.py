@@ -1,0 +1,98 @@
+"""The price of a step, worked out from a bucket's shape so that no graph has to be lowered.
+
+It lists the products and collectives that `model/` performs. A test holds it to the real HLO.
+"""
+
+from collections import Counter
+from functools import lru_cache
+
+from neuron_mixtral.compile.cost import Collective, Product, Work
+from neuron_mixtral.core.graph import ITEM_BYTES
+from neuron_mixtral.core.hardware import OPERATIONS_PER_BYTE
+from neuron_mixtral.core.settings import ceil_div
+from neuron_mixtral.core.step import Bucket
+from neuron_mixtral.model.experts import Method, methods
+from neuron_mixtral.model.sampling import LANES
+from neuron_mixtral.model.sharding import Layout
+
+
+def expert_method(layout: Layout, tokens: int) -> Method:
+    """The fastest allowed: a product takes the longer of reading its matrix and multiplying."""
+    config, settings = layout.config, layout.settings
+    reading = ITEM_BYTES[settings.quantize or settings.dtype] * OPERATIONS_PER_BYTE
+    allowed = methods(tokens, config.experts, config.experts_per_token)
+    if settings.experts == "all" or config.experts == 1:
+        return allowed[0]
+    return min(allowed, key=lambda method: method.products * max(reading, 2 * method.tokens))
+
+
+@lru_cache(16)
+def _matrices(layout: Layout) -> Counter[tuple[int, int, int, str]]:
+    """How many a rank has of each kind: inputs, outputs, bytes an element, and what it is for."""
+    found: Counter[tuple[int, int, int, str]] = Counter()
+    for name, weight in layout.table.items():
+        if weight.codec.is_matrix:
+            *_, outputs, inputs = layout.share(name)
+            size = ITEM_BYTES[weight.codec.parts(2)[""].dtype]
+            found[inputs, outputs, size, "head" if name == "head" else weight.reads] += 1
+    return found
+
+
+def step_work(layout: Layout, bucket: Bucket) -> Work:
+    """What one rank does."""
+    config, settings, (decode, prompt) = layout.config, layout.settings, bucket
+    method, item = expert_method(layout, bucket.tokens), ITEM_BYTES[settings.dtype]
+    products: Counter[Product] = Counter()
+    for (inputs, outputs, size, use), matrices in _matrices(layout).items():
+        count, rows = 1, bucket.rows if use == "head" else bucket.tokens
+        if use == "experts":
+            count, rows = method.products, method.tokens
+        product = Product.of(1, rows, inputs, outputs, inputs * outputs * size, size == 1)
+        products[product] += count * matrices
+
+    def attention(batch: int, queries: int, cells: int, is_cached: bool) -> None:
+        """The scores, and the sum of values that they weigh."""
+        batch, queries = batch * layout.kv_heads, queries * layout.heads // layout.kv_heads
+        stored = is_cached * batch * cells * config.head_dim * item
+        for k, n in (config.head_dim, cells), (cells, config.head_dim):
+            products[Product.of(batch, queries, k, n, stored)] += config.layers
+
+    if pages := decode.context // settings.page_size:
+        attention(pages, 1, settings.page_size, True)
+        for width in () if settings.whole_slots else (layout.heads, layout.heads * config.head_dim):
+            products[Product.of(1, decode.batch, pages, width)] += config.layers  # joined by owner
+    if prompt.batch:
+        attention(1, prompt.width, prompt.context, True)
+        attention(1, prompt.width, prompt.width, False)
+    for size in LANES, ceil_div(config.vocab_size, LANES):  # the sampler's running sums
+        products[Product.of(1, bucket.rows, size, size)] += 1
+
+    collectives: Counter[Collective] = Counter()
+    if (ranks := layout.ranks) > 1:
+        hidden = bucket.tokens * item * config.hidden_size
+        collectives[Collective("all-reduce", hidden, ranks)] += 2 * config.layers
+        for rows, share in (
+            (bucket.tokens, layout.share("embedding")[1]),
+            (bucket.rows, layout.share("head")[0]),
+        ):
+            collectives[Collective("all-gather", rows * item * share * ranks, ranks)] += 1
+    return Work(products, collectives)
+
+
+def weight_bytes_read(layout: Layout, tokens: int) -> int:
+    """What one rank must read for a step of `tokens`, if no two choose the same expert."""
+    total = 0
+    for name, weight in layout.table.items():
+        wanted = {"rows": tokens, "experts": tokens * layout.config.experts_per_token}
+        entries = weight.shape[0]
+        stored = sum(spec.nbytes for spec in layout.part_specs(name).values())
+        total += stored * min(entries, wanted.get(weight.reads, entries)) // entries
+    return total
+
+
+def needed_operations(layout: Layout, tokens: float, rows: float, pairs: float) -> float:
+    """The least arithmetic for `tokens`, `rows` of logits, and `pairs` of a query and a key."""
+    config = layout.config
+    uses = {"head": rows, "experts": tokens * config.experts_per_token, "all": tokens}
+    products = sum(i * o * uses[use] * n for (i, o, _, use), n in _matrices(layout).items())
+    return 2 * products + 4 * config.layers * layout.heads * config.head_dim * pairs

@@ -1,0 +1,103 @@
+"""A profile: which forms worked on a device, and how fast. `tune` writes it; docs/neuron.md has
+the format."""
+
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from neuron_mixtral.core.files import PathLike
+from neuron_mixtral.core.hardware import Efficiency
+from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.model.sharding import Layout
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+
+
+@dataclass(frozen=True)
+class Form:
+    """Each choice has a fast form, which is the default, and a plain one with the same answers."""
+
+    flags: Literal["internal", "public"] = "internal"
+    experts: Literal["routed", "all"] = "routed"
+    pages: Literal["small", "whole"] = "small"
+
+    def __str__(self) -> str:
+        return f"{self.flags} flags, {self.experts} experts, {self.pages} pages"
+
+
+@dataclass(frozen=True)
+class Trial:
+    tp_degree: int
+    form: Form
+    outcome: Literal["passed", "refused", "wrong", "hung", "failed"]
+    detail: str = ""
+    step_seconds: dict[str, Positive] = field(default_factory=dict)  # measured, by graph
+    efficiency: dict[str, Positive] = field(default_factory=dict)  # fitted to those
+    tokens_per_second: float = 0.0  # of the whole model on chat traffic, modelled from that fit
+
+    def __post_init__(self) -> None:
+        if self.outcome == "passed" and self.efficiency.keys() != set(Efficiency._fields):
+            raise ValueError(f"efficiency must have {', '.join(Efficiency._fields)}")
+
+
+@dataclass(frozen=True)
+class Profile:
+    target: str
+    compiler_version: str
+    shape: dict[str, Any]
+    trials: tuple[Trial, ...] = ()
+    is_complete: bool = False
+    profile_version: Literal[1] = 1
+
+    @staticmethod
+    def read(path: PathLike) -> "Profile":
+        try:
+            return _ADAPTER.validate_python(json.loads(Path(path).expanduser().read_bytes()))
+        except ValidationError as faults:
+            fault = faults.errors()[0]
+            reason = f"{'.'.join(map(str, fault['loc'])) or 'its top level'}: {fault['msg']}"
+        except (OSError, ValueError, TypeError, RecursionError) as fault:
+            reason = str(fault)
+        raise SettingsError(f"cannot read {path} as a profile written by `tune`: {reason}")
+
+    def to_json(self) -> bytes:
+        return _ADAPTER.dump_json(self, indent=1)
+
+    def best(self, degree: int) -> Trial | None:
+        passed = [t for t in self.trials if t.tp_degree == degree and t.outcome == "passed"]
+        return max(passed, key=lambda trial: trial.tokens_per_second, default=None)
+
+    @property
+    def degrees(self) -> list[int]:
+        """Those at which some form passed."""
+        return sorted({trial.tp_degree for trial in self.trials if trial.outcome == "passed"})
+
+    def require_shape(self, layout: Layout) -> None:
+        _require_same(self.shape, shape_of(layout))
+
+    def require_target(self, target: str) -> None:
+        _require_same({"chip": self.target}, {"chip": target})
+
+    def require_compiler(self, version: str) -> None:
+        _require_same({"neuronx-cc": self.compiler_version}, {"neuronx-cc": version})
+
+
+_ADAPTER = TypeAdapter(Profile)
+
+
+def shape_of(layout: Layout) -> dict[str, Any]:
+    """What a measurement holds for: all that shapes a layer's graph, and the precision."""
+    config, settings = layout.config, layout.settings
+    shape = {each.name: getattr(config, each.name) for each in fields(config) if each.repr}
+    return shape | {"dtype": settings.dtype, "quantize": settings.quantize}
+
+
+def _require_same(measured: dict[str, Any], wanted: dict[str, Any]) -> None:
+    differences = [
+        f"{k} {measured.get(k)}, not {v}" for k, v in wanted.items() if measured.get(k) != v
+    ]
+    if differences:
+        raise SettingsError(f"the profile is for {'; '.join(differences)}. Run `tune` again.")
