@@ -7,9 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from neuron_mixtral.backends.neuron import device as neuron
+from neuron_mixtral.backends.weights import to_numpy
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.graphs import compile_all, lower_all
-from neuron_mixtral.compile.neuronx_cc import Compiler
+from neuron_mixtral.compile.neuronx_cc import Compiler, Refused
 from neuron_mixtral.core.graph import TensorSpec
 from neuron_mixtral.loading import loader
 from neuron_mixtral.verify.outcome import Mismatch, require_close
@@ -20,10 +21,17 @@ TOLERANCE = 2e-3  # Neuron computes exp and its kin from tables
 
 def check_probes(probes: Sequence[Probe], backend: str, cache: Cache) -> str:
     """Run the probes in turn, twice over, on buffers that they share."""
-    graphs = lower_all(probes, cache)
+    graphs, note = lower_all(probes, cache), ""
     if backend == "neuron":
-        graphs = compile_all(graphs, Compiler.find(neuron.this_host().chip), cache)
-    inputs = [random_inputs(rank) for rank in range(probes[0].ranks)]
+        chip = neuron.this_host().chip
+        try:
+            graphs = compile_all(graphs, Compiler.find(chip), cache)
+        except Refused as refusal:
+            if refusal.cause != "flag":
+                raise
+            graphs = compile_all(graphs, Compiler.find(chip, "public"), cache)
+            note = "; with the public flags, as the internal ones were refused"
+    inputs = [random_inputs(probes[0].inputs(), rank) for rank in range(probes[0].ranks)]
     state, primitives, worst = dict(inputs[0]), CpuPrimitives(inputs), 0.0
 
     with closing(loader.open_device(backend, len(inputs))) as device:
@@ -33,7 +41,7 @@ def check_probes(probes: Sequence[Probe], backend: str, cache: Cache) -> str:
         for name, tensor in buffers.items():
             device.allocate(name, _spec(tensor), zeroed=False)
         for name in state:
-            device.write(name, lambda rank: inputs[rank][name].numpy())  # noqa: B023 (used at once)
+            device.write(name, lambda rank: to_numpy(inputs[rank][name]))  # noqa: B023 (used at once)
         for graph in graphs:
             device.load(graph, {name: name for name in buffers})
 
@@ -45,9 +53,10 @@ def check_probes(probes: Sequence[Probe], backend: str, cache: Cache) -> str:
                 where = f"output {name!r} of graph {probe.name}"
                 if not tensor.is_floating_point() and not np.array_equal(array, tensor.numpy()):
                     raise Mismatch(f"{where} is {array.tolist()}, not {tensor.tolist()}")
-                errors = np.abs(array - tensor.numpy()) / (1 + np.abs(tensor.numpy()))
+                values = tensor.float().numpy()
+                errors = np.abs(array.astype(np.float32) - values) / (1 + np.abs(values))
                 worst = max(worst, require_close(where, errors.max(), TOLERANCE))
-    return f"largest error {worst:.1e}"
+    return f"largest error {worst:.1e}{note}"
 
 
 def _spec(tensor: Tensor) -> TensorSpec:

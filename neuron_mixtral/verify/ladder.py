@@ -94,12 +94,19 @@ class Ladder:
             "scatter": graphs("scatter"),
             "gather": graphs("gather"),
             "dynamic-slice": graphs("dynamic-slice"),
+            "pages at real size": graphs("pages"),
+            "experts at real size": graphs("experts"),
             "all-reduce, all-gather": graphs("collectives", ranks=ranks)
             if ranks > 1
             else "there is one rank",
             "one layer": tiny(1, None, [12], 2, **one_row),
             "experts in blocks": tiny(
                 1, None, [600], 2, max_length=1024, chunk_size=512, **one_row
+            ),
+            "packed steps": tiny(1, None, (1, 3, 5, 4, 6), 4, batch_size=4, tp_degree=1),
+            "whole slots": tiny(1, None, (1, 20, 9), 4, page_size=64, tp_degree=1),
+            "scarce and shared pages": tiny(
+                1, None, (13, 21, 14, 9), 8, opening=8, page_size=4, cache_tokens=40, tp_degree=1
             ),
             "tiny model, continuous": tiny(*ragged),
             "tiny model, static": tiny(*ragged, batching="static"),

@@ -62,10 +62,12 @@ def check_tiny(
     window: int | None,
     lengths: Sequence[int],
     new_tokens: int,
+    opening: int = 0,  # tokens that the prompts have in common
     **options: Any,
 ) -> str:
     reference, generator = save_tiny_mixtral(folder, layers, window), random.Random(0)
     prompts = [generator.choices(range(VOCAB_SIZE), k=length) for length in lengths]
+    prompts = [prompts[0][:opening] + prompt[opening:] for prompt in prompts]
     with NeuronMixtral.from_pretrained(folder, **options) as model:
         answers = _answers(model, prompts, new_tokens)
         precision = options.get("quantize") or options["dtype"]

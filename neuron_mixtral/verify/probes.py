@@ -1,4 +1,4 @@
-"""The smallest graphs that use each operation that the decoder relies on."""
+"""The smallest graphs that use each operation that the decoder relies on, and two at real size."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,27 +12,46 @@ from neuron_mixtral.core.graph import Primitives, TensorSpec
 Tensors = Mapping[str, Tensor]
 ROWS, WIDTH = 48, 32
 
-_SPECS = {
+# One layer's keys on one of eight Inf2 cores, and that core's share of one of 8x7B's matrices.
+PAGES, PAGE, HEAD, EXPERTS, HIDDEN, FFN = 3700, 64, 128, 8, 4096, 1792
+
+_SMALL = {
     "table": TensorSpec((ROWS, WIDTH), "float32"),
     "x": TensorSpec((6, WIDTH), "float32"),
     "narrow": TensorSpec((ROWS, WIDTH), "int8"),
     "ids": TensorSpec((6,), "int32"),
 }
+_LARGE = {
+    "pages": {
+        "cache": TensorSpec((PAGES * PAGE, 1, HEAD), "bfloat16"),
+        "pages": TensorSpec((PAGES,), "int32"),
+        "cells": TensorSpec((1024,), "int32"),
+        "fresh": TensorSpec((1024, 1, HEAD), "bfloat16"),
+    },
+    "experts": {
+        "stack": TensorSpec((EXPERTS, HIDDEN, FFN), "bfloat16"),
+        "experts": TensorSpec((2,), "int32"),
+    },
+}
+_INDEX_LIMITS = {"ids": ROWS, "pages": PAGES, "cells": PAGES * PAGE, "experts": EXPERTS}
 
 
-def random_inputs(seed: int) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(seed)
-    return {
-        "table": torch.randn(ROWS, WIDTH, generator=generator),
-        "x": torch.randn(6, WIDTH, generator=generator),
-        "narrow": torch.randint(-127, 128, (ROWS, WIDTH), generator=generator, dtype=torch.int8),
-        "ids": torch.randperm(ROWS, generator=generator)[:6].int(),
-    }
+def random_inputs(specs: Mapping[str, TensorSpec], seed: int) -> dict[str, Tensor]:
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, (shape, dtype) in specs.items():
+        if name in _INDEX_LIMITS:
+            values = torch.randperm(_INDEX_LIMITS[name], generator=generator)[: shape[0]]
+        elif dtype == "float32":
+            values = torch.randn(shape, generator=generator)
+        else:  # small integers, whose sums are exact
+            values = torch.randint(-127, 128, shape, generator=generator, dtype=torch.int8)
+        tensors[name] = values.to(getattr(torch, dtype))
+    return tensors
 
 
 def _computed(ids: Tensor) -> Tensor:
-    """Distinct rows that only the graph knows, as a ring's cells are."""
-    return torch.fmod(ids + (ROWS - 5), ROWS)
+    """Distinct rows that only the graph knows, as the places in a block of experts are."""
+    return (ROWS - 1) - ids
 
 
 def _arithmetic(_: Primitives, t: Tensors) -> dict[str, Tensor]:
@@ -42,7 +61,7 @@ def _arithmetic(_: Primitives, t: Tensors) -> dict[str, Tensor]:
         "norm": torch.rsqrt((t["x"] * t["x"]).sum(-1)) * product.amax(-1).abs().log(),
         "silu": torch.nn.functional.silu(product),
         "int8": torch.einsum("ti,oi->to", t["x"], t["narrow"].float()) * (1 / 127),
-        "remainder": torch.fmod(t["ids"] * 4099 + 1, 4097),
+        "integers": (t["ids"] * 4099).clamp(min=4097) - 4097,
     }
 
 
@@ -60,7 +79,7 @@ def _scatter(primitives: Primitives, t: Tensors) -> dict[str, Tensor]:
 
 
 def _gather(_: Primitives, t: Tensors) -> dict[str, Tensor]:
-    stack = t["table"].reshape(8, -1, WIDTH).index_select(0, torch.fmod(t["ids"], 8))
+    stack = t["table"].reshape(8, -1, WIDTH).index_select(0, t["ids"].clamp(max=7))
     return {
         "rows": t["table"].index_select(0, _computed(t["ids"])),
         "products": torch.einsum("ni,noi->no", t["x"], stack),
@@ -68,7 +87,18 @@ def _gather(_: Primitives, t: Tensors) -> dict[str, Tensor]:
 
 
 def _dynamic_slice(primitives: Primitives, t: Tensors) -> dict[str, Tensor]:
-    return {"rows": primitives.slice_at(t["table"], torch.fmod(t["ids"][0], 6) * 8, 8)}
+    return {"rows": primitives.slice_at(t["table"], t["ids"][0].clamp(max=5) * 8, 8)}
+
+
+def _pages(primitives: Primitives, t: Tensors) -> dict[str, Tensor]:
+    read = t["cache"].reshape(PAGES, PAGE, 1, HEAD).index_select(0, t["pages"])
+    written = primitives.scatter(t["cache"], t["cells"], t["fresh"])
+    return {"sums": read.float().sum((2, 3)), "cache": written}
+
+
+def _experts(primitives: Primitives, t: Tensors) -> dict[str, Tensor]:
+    matrices = [primitives.slice_at(t["stack"], id_, 1) for id_ in t["experts"].unbind()]
+    return {"sums": torch.cat([each.float().sum(1) for each in matrices])}
 
 
 def _collectives(primitives: Primitives, t: Tensors) -> dict[str, Tensor]:
@@ -82,6 +112,8 @@ _FUNCTIONS: dict[str, Callable[[Primitives, Tensors], dict[str, Tensor]]] = {
     "scatter": _scatter,
     "gather": _gather,
     "dynamic-slice": _dynamic_slice,
+    "pages": _pages,
+    "experts": _experts,
     "collectives": _collectives,
 }
 
@@ -94,7 +126,7 @@ class Probe:
     ranks: int = 1
 
     def inputs(self) -> dict[str, TensorSpec]:
-        return _SPECS
+        return _LARGE.get(self.name, _SMALL)
 
     def __call__(self, primitives: Primitives, tensors: Tensors) -> dict[str, Tensor]:
         return _FUNCTIONS[self.name](primitives, tensors)

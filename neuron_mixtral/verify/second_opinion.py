@@ -13,13 +13,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from neuron_mixtral.backends.packing import pack_step
+from neuron_mixtral.backends.program import unpack
 from neuron_mixtral.backends.weights import stream_shards
 from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.compile.neuronx_cc import search_path
 from neuron_mixtral.core.settings import Settings
-from neuron_mixtral.core.step import Row
+from neuron_mixtral.core.step import Bucket, Lane, Row, Step
+from neuron_mixtral.model.experts import Method
 from neuron_mixtral.model.ops import LocalPrimitives, StaticOps
-from neuron_mixtral.model.program import pack_rows, unpack_rows
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.verify.model_checks import TOLERANCES, save_tiny_mixtral
 from neuron_mixtral.verify.outcome import Outcome
@@ -58,16 +60,21 @@ def main(folder: Path) -> None:
 
     reference = save_tiny_mixtral(folder, layers=1, window=None)
     checkpoint = open_checkpoint(folder)
-    layout = Layout(checkpoint.config, Settings((1,), (32,), 16, dtype="float32"))
-    tensors = {name: shard(0) for name, shard in stream_shards(layout, checkpoint.tensors().read)}
+    layout = Layout(checkpoint.config, Settings((1,), (32,), 16, dtype="float32", cache_tokens=32))
+    tensors = {
+        name: shard(0).contiguous()
+        for name, shard in stream_shards(layout, checkpoint.tensors().read)
+    }
     tensors |= {name: torch.zeros(spec.shape) for name, spec in layout.cache_specs().items()}
-    prompt = list(range(3, 15))
+    prompt, bucket = list(range(3, 15)), Bucket(prompt=Lane(1, 16, 32))
+    method = Method("all", layout.config.experts, bucket.tokens)
 
-    def layer(rows: Tensor, *values: Tensor) -> Tensor:
+    def layer(step: Tensor, *values: Tensor) -> Tensor:
         named = dict(zip(tensors, values, strict=True))
-        return StaticOps(layout, _Functional(), named, unpack_rows(rows), 32, True).run()
+        return StaticOps(layout, _Functional(), named, unpack(step, bucket, 32), method).run()
 
-    inputs = torch.from_numpy(pack_rows([Row(0, 0, prompt)], [0], 1, 16)), *tensors.values()
+    packed = pack_step(Step([], [Row(0, 0, prompt, pages=(0,))], bucket), bucket, layout.settings)
+    inputs = torch.from_numpy(packed), *tensors.values()
     flags = ["--model-type=transformer", "--auto-cast=none"]
     traced = torch_neuronx.trace(layer, inputs, compiler_workdir=str(folder), compiler_args=flags)
     with torch.no_grad():

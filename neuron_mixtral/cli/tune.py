@@ -1,0 +1,51 @@
+"""`neuron-mixtral tune`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from neuron_mixtral.cli.options import Json, OptionFlags, flag_groups, flags_for
+from neuron_mixtral.core import validation
+from neuron_mixtral.errors import BackendError, SettingsError
+
+TuneFlags = flags_for(
+    lambda name, about: not about.only_to_run and name not in ("cache_tokens", "profile")
+)
+
+
+@flag_groups(flags=TuneFlags)
+def tune(
+    source: Annotated[str, Argument(help="A hub id, a checkpoint folder or a GGUF file.")],
+    flags: OptionFlags,
+    output: Annotated[Path, Option(help="The profile to write, or to go on with.")],
+    timeout: Annotated[float, Option(help="Seconds after which a trial counts as hung.")] = 3600,
+    as_json: Json = False,
+) -> None:
+    """Find the forms that work on this device, and time them. Needs only the model's config.
+
+    A trial has a few layers with random weights, and 32 rows unless --batch-size is given.
+    """
+    options = flags.options()
+    validation.number(SettingsError, "timeout", timeout, 1)
+    from neuron_mixtral.planning.profile import Trial
+    from neuron_mixtral.tuning.sweep import Sweep
+
+    def report(trial: Trial) -> None:
+        times = ", ".join(f"{name} {s * 1e3:.2f} ms" for name, s in trial.step_seconds.items())
+        if not as_json:
+            said = "; ".join(filter(None, [times, trial.detail]))
+            print(f"{trial.outcome:8}tp_degree {trial.tp_degree}, {trial.form}: {said}", flush=True)
+
+    profile = Sweep(source, options, output.expanduser(), timeout).run(report)
+    if as_json:
+        print(json.dumps(json.loads(profile.to_json())))
+    if not profile.degrees:
+        raise BackendError(
+            f"no form passed; {output} says why. Run `verify`, and delete that file to try again"
+        )
+    for best in () if as_json else filter(None, map(profile.best, profile.degrees)):
+        print(f"Best at tp_degree {best.tp_degree}: {best.form}")
+    if not as_json:
+        print(f"Wrote {output}. Pass it to `plan` and `compile` as --profile.")

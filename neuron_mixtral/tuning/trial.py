@@ -1,0 +1,106 @@
+"""The work of one child process: compile a form, check it against the CPU, and time it.
+
+Only children start the runtime, since a core has one owner and a hung one is freed by its exit.
+"""
+
+import os
+import pickle
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neuron_mixtral.backends.compiled import CompiledRunner, PagedWire
+from neuron_mixtral.backends.neuron import device as neuron
+from neuron_mixtral.compile.cache import Cache
+from neuron_mixtral.compile.cost import Work
+from neuron_mixtral.compile.neuronx_cc import Compiler, Refused
+from neuron_mixtral.core.hardware import Instance
+from neuron_mixtral.core.step import Step
+from neuron_mixtral.errors import BackendError, NeuronMixtralError
+from neuron_mixtral.loading.graphs import NARROWING, build
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.planning.sizing import Design, design_for
+from neuron_mixtral.tuning import workload
+
+_TIMED_STEPS = 9
+
+
+class Result(NamedTuple):
+    outcome: Any  # as `Trial.outcome`
+    detail: str = ""
+    timed: dict[str, tuple[Work, float]] | None = None  # each graph's work and seconds
+    is_about_flags: bool = False
+
+
+def try_form(
+    host: Instance, layout: Layout, flags: str, expected: workload.Logits, cache: Cache
+) -> Result:
+    design: Design = design_for(host, layout, vars(layout.settings), None)
+    try:
+        design, graphs, _, fallbacks = build(
+            design, cache, Compiler.find(host.chip, flags), None, NARROWING
+        )
+    except Refused as refusal:
+        return Result("refused", refusal.reason, is_about_flags=refusal.cause == "flag")
+    rows, layout, timed = layout.settings.max_running, design.layout, {}
+    wire = PagedWire(layout, graphs)
+    try:
+        with closing(neuron.NeuronDevice(layout.ranks)) as device:
+            runner = CompiledRunner(
+                wire, device, graphs, wire.shards(workload.random_weights(layout))
+            )
+            found = list(workload.answers(layout, runner, design.expected, rows))
+            if fault := workload.fault(found, expected, layout.settings.dtype):
+                return Result("wrong", fault)
+            for bucket, work in design.work.items():
+                seconds = [_seconds(runner, Step([], [], bucket)) for _ in range(_TIMED_STEPS)]
+                timed[str(bucket)] = work, statistics.median(seconds)
+    except BackendError as error:
+        is_hung = any(sign in str(error) for sign in ("did not return", "TIMEOUT", "is stuck"))
+        return Result("hung" if is_hung else "failed", str(error))
+    return Result("passed", "; ".join(f"narrowed to {each['change']}" for each in fallbacks), timed)
+
+
+def _seconds(runner: CompiledRunner, step: Step) -> float:
+    """Shapes are static, so a step of padding takes as long as a full one."""
+    began = time.perf_counter()
+    runner.launch(step)()
+    return time.perf_counter() - began
+
+
+def in_child(timeout: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, or a `Result` that says how its process was lost."""
+    with tempfile.TemporaryDirectory() as name:
+        call, log = Path(name) / "call", Path(name) / "log"
+        call.write_bytes(pickle.dumps((function, arguments)))
+        with log.open("wb") as output:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "neuron_mixtral.tuning", call],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.PIPE,  # it ends when this closes, so it cannot outlive us
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        with child:
+            try:
+                status = child.wait(timeout)
+            except subprocess.TimeoutExpired:
+                return Result("hung", f"no result within {timeout:g} s")
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)  # the compiler too
+        if status:
+            said = " ".join(log.read_text(errors="replace").strip().splitlines()[-2:])
+            return Result("failed", f"its process ended with status {status}: {said[-500:]}")
+        result = pickle.loads(call.read_bytes())
+    if isinstance(result, NeuronMixtralError):  # no other form would mend it
+        raise result
+    return result

@@ -1,0 +1,103 @@
+"""The model and the requests that a trial runs, and what the CPU makes of them."""
+
+import random
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuron_mixtral.batching.admission import Continuous
+from neuron_mixtral.batching.pages import PagePool
+from neuron_mixtral.batching.scheduler import Scheduler
+from neuron_mixtral.batching.sequence import Sequence
+from neuron_mixtral.core.sampling_params import SamplingParams
+from neuron_mixtral.core.step import Bucket, Runner, Sampled, Step
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.model.weights import checkpoint_shapes
+
+# The most that a row's logits may differ from the CPU's, as a share of their spread.
+_TOLERANCES = {"float32": 5e-3, "bfloat16": 0.1, "float16": 0.1}
+# Rounding now and then tips a near-tie in a router, and that row then differs by far more.
+_TIPPED_SHARE = 0.25
+
+Logits = Mapping[tuple[int, int], np.ndarray]  # by a request's number, and the tokens it has
+
+
+class Answer(NamedTuple):
+    key: tuple[int, int]
+    bucket: Bucket | None
+    logits: np.ndarray
+    sampled: Sampled | np.ndarray
+
+
+def random_weights(layout: Layout) -> Callable[[str], Tensor]:
+    """The same in every process, and scaled so that every layer matters to the result."""
+    shapes = checkpoint_shapes(layout.config)
+
+    def read(name: str) -> Tensor:
+        generator, shape = torch.Generator().manual_seed(zlib.crc32(name.encode())), shapes[name]
+        values = torch.randn(shape, generator=generator, dtype=torch.bfloat16)
+        if len(shape) == 1:
+            return values * 0.1 + ("norm" in name)
+        return values if name == "embedding" else values.mul_(shape[-1] ** -0.5)
+
+    return read
+
+
+def answers(
+    layout: Layout, runner: Runner, prices: Mapping[Bucket, float] | None, rows: int
+) -> Iterator[Answer]:
+    """Run one request alone, and then `rows` together. Their tokens are fixed beforehand, so the
+    results do not depend on the graphs that the scheduler picks."""
+    config, settings, generator = layout.config, layout.settings, random.Random(0)
+    scheduler = Scheduler(Continuous(), PagePool(settings, config.sliding_window), settings, prices)
+    longest = min(settings.positions // 2, 100)
+    for count, new in (1, 12), (rows, 8):
+        texts = {}
+        for _ in range(count):
+            prompt = generator.randint(1, longest)
+            text = generator.choices(
+                range(config.vocab_size), k=min(prompt + new, settings.positions)
+            )
+            sequence = Sequence(text[:prompt], SamplingParams(), {}, len(text))
+            scheduler.add(sequence)
+            texts[sequence] = text
+        while (scheduled := scheduler.schedule())[1]:
+            sequences, step = scheduled
+            assert step
+            reading = [[row._replace(wants_logits=True) for row in lane] for lane in step[:2]]
+            # Twice, which writes the same cells again: once for the logits, once for the sampler.
+            logits = runner.launch(Step(reading[0], reading[1], step.bucket))()
+            sampled = runner.launch(step)() if prices else logits
+            for sequence, row, drawn in zip(sequences, logits, sampled, strict=True):
+                if sequence.num_awaited:
+                    length = len(sequence.tokens)
+                    yield Answer((sequence.id, length), step.bucket, np.asarray(row), drawn)
+                    if sequence.append(texts[sequence][length]):
+                        scheduler.finish(sequence)
+
+
+def fault(found: list[Answer], expected: Logits, dtype: str) -> str | None:
+    """What is wrong with a device's answers, if anything."""
+    errors: dict[Bucket | None, list[float]] = defaultdict(list)
+    for key, bucket, logits, sampled in found:
+        if not np.isfinite(logits).all():
+            return f"graph {bucket} gave logits that are not finite"
+        if (
+            not isinstance(sampled, Sampled)
+            or not 0 <= sampled.token < len(logits)
+            or logits[sampled.token] < logits.max()
+        ):
+            return f"graph {bucket} did not pick its own likeliest token"
+        errors[bucket].append(
+            float(np.linalg.norm(logits - expected[key]) / np.linalg.norm(expected[key]))
+        )
+    for bucket, each in errors.items():
+        wrong = sum(not error <= _TOLERANCES[dtype] for error in each)
+        if wrong > (0 if dtype == "float32" else max(1, _TIPPED_SHARE * len(each))):
+            return f"graph {bucket} differs from the CPU in {wrong} of {len(each)} rows"
+    return None
