@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from neuron_mixtral.core.hardware import OPERATIONS_PER_BYTE
 from neuron_mixtral.core.settings import Settings, ceil_div
 from neuron_mixtral.core.step import Bucket, Lane
 
@@ -12,6 +13,7 @@ NARROW_WIDTH = 128
 # A prompt lane scores every token against every cell that it reads. This bounds their product in
 # the graph for the longest prompts, and so the memory that their scores take.
 _MOST_SCORES = 512 * 32768
+_FREE_TOKENS = OPERATIONS_PER_BYTE  # in a step that reads every weight; more would slow it
 _SHARING = 2  # the largest decode lane has room for every page to have so many owners
 
 
@@ -25,11 +27,21 @@ class Typical(NamedTuple):
 def bucket_list(
     settings: Settings, window: int | None, typical: Typical | None = None
 ) -> list[Bucket]:
+    buckets = _step_buckets(settings, window, typical)
+    for rows, _, cells in [bucket.decode for bucket in buckets if not bucket.prompt.batch]:
+        # Rows with drafts go through a prompt lane, since that already masks by position.
+        width = min(rows * (1 + settings.speculate), _FREE_TOKENS, _MOST_SCORES // cells)
+        if width > rows:
+            buckets.add(Bucket(prompt=Lane(rows, width, cells)))
+    return sorted(buckets, key=lambda bucket: (bucket.prompt.width, bucket))
+
+
+def _step_buckets(settings: Settings, window: int | None, typical: Typical | None) -> set[Bucket]:
     """Every batch size decodes at every length, and prompts join the largest batch.
 
-    Where a `typical` row is known, graphs are cut to that instead of
-    to the longest length, and two more catch what exceeds it. A smaller batch size or length adds
-    graphs of its own, and changes no other.
+    Where a `typical` row is known, graphs are cut to that instead of to the longest length, and
+    two more catch what exceeds it. A smaller batch size or length adds graphs of its own, and
+    changes no other.
     """
     size, rows, chunk = settings.page_size, settings.max_running, settings.chunk_size
     # Rows that share pages list more than the pool has.
@@ -54,7 +66,7 @@ def bucket_list(
         if chunk >= 2 * NARROW_WIDTH:
             narrow = prompt(max(NARROW_WIDTH, chunk // 4), spans[0])
             buckets.add(Bucket(decode(rows, rows * spans[0]), narrow))
-        return sorted(buckets, key=_order)
+        return buckets
 
     def usual(batch: int) -> Lane:
         """A few rows stray far from the mean, and many do not."""
@@ -74,8 +86,4 @@ def bucket_list(
         widths = {min(chunk, total - few) for total in (2 * NARROW_WIDTH, 8 * NARROW_WIDTH)}
         lanes = [long, *(prompt(width, history) for width in widths if width > 0)]
         buckets |= {Bucket(usual(few), lane) for lane in lanes}
-    return sorted(buckets, key=_order)
-
-
-def _order(bucket: Bucket) -> tuple[int, Bucket]:
-    return bucket.prompt.width, bucket
+    return buckets

@@ -22,14 +22,15 @@ class Choice(NamedTuple):
     chunks: dict[int, int]  # tokens, by `Prompt.place`
 
 
-def share(lane: Lane, prompts: list[Prompt]) -> dict[int, int]:
+def share(lane: Lane, prompts: list[Prompt], most: int) -> dict[int, int]:
     """Fill a lane in order, or not at all if it cannot read the first prompt's pages.
 
     The first is sure of half the tokens, and gets more only where the others leave them.
     """
     first = prompts[0]
     chunks: dict[int, int] = {}
-    budget, cells, sure = lane.width, lane.context, -(-lane.width // 2)
+    budget, cells = min(lane.width, most), lane.context
+    sure = -(-budget // 2)
     if not lane.batch or first.cells > cells:
         return {}
     for prompt in prompts:
@@ -55,10 +56,11 @@ class Graphs:
         self._prices = dict(sorted(prices.items(), key=lambda item: item[1]))
         self.most_cells = max(bucket.decode.context for bucket in prices)
         self.most_prompts = max(bucket.prompt.batch for bucket in prices)
-        self.widest = max(bucket.prompt.width for bucket in prices)
+        # A lane that is there for drafts may be wider than a chunk.
+        self.widest = min(settings.chunk_size, max(bucket.prompt.width for bucket in prices))
 
     def for_decoding(self, rows: int, cells: int) -> Choice:
-        bucket = next(bucket for bucket in self._prices if _holds(bucket.decode, rows, cells))
+        bucket = next(bucket for bucket in self._prices if bucket.decode.holds(rows, cells))
         return Choice(bucket, True, {})
 
     def for_prompts(self, rows: int, cells: int, prompts: list[Prompt]) -> Choice:
@@ -66,14 +68,12 @@ class Graphs:
         rows along, if any can."""
         best, best_worth = None, (False, 0.0)
         for bucket, price in self._prices.items():
-            decodes = _holds(bucket.decode, rows, cells)
-            if (decodes or not best_worth[0]) and (chunks := share(bucket.prompt, prompts)):
+            decodes = bucket.decode.holds(rows, cells)
+            if (decodes or not best_worth[0]) and (
+                chunks := share(bucket.prompt, prompts, self.widest)
+            ):
                 worth = decodes, (rows * decodes + sum(chunks.values())) / price
                 if worth > best_worth:
                     best, best_worth = Choice(bucket, decodes, chunks), worth
         assert best, "some graph reads as many pages as a sequence can hold"
         return best
-
-
-def _holds(lane: Lane, rows: int, cells: int) -> bool:
-    return lane.batch >= rows and lane.context >= cells

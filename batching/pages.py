@@ -51,6 +51,8 @@ class Pool(Protocol):
 
     def extend(self, sequence: Sequence, end: int) -> None: ...
 
+    def trim(self, sequence: Sequence) -> None: ...
+
     def advance(self, sequence: Sequence) -> None: ...
 
     def release(self, sequence: Sequence) -> None: ...
@@ -136,6 +138,13 @@ class PagePool:
         sequence.pages += tuple(pages)
         sequence.num_covered += len(pages) * self.page_size
 
+    def trim(self, sequence: Sequence) -> None:
+        """Give back the pages that hold only rejected drafts."""
+        if count := (sequence.num_covered - sequence.num_computed) // self.page_size:
+            self._drop(sequence.pages[-count:])
+            sequence.pages = sequence.pages[:-count]
+            sequence.num_covered -= count * self.page_size
+
     def advance(self, sequence: Sequence) -> None:
         """Once a step is scheduled: name the pages that it fills, and let go behind the window.
 
@@ -170,7 +179,8 @@ class PagePool:
     def _shareable(self, sequence: Sequence) -> list[bytes]:
         """The names of its full pages. The last token is always computed, for its logits."""
         self._hash(sequence, len(sequence.tokens) // self.page_size)
-        return sequence.page_names[: (len(sequence.tokens) - 1) // self.page_size]
+        end = min(len(sequence.tokens) - 1, sequence.first_unscored)
+        return sequence.page_names[: end // self.page_size]
 
     def _cached_prefix(self, names: list[bytes]) -> tuple[int, int]:
         """The range of pages to share: the furthest one that has all that its next token sees."""

@@ -9,9 +9,10 @@ out, the newest gives its pages up, keeps its seat, and is computed again later.
 import itertools
 from bisect import insort
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
+from types import MappingProxyType
 from typing import NamedTuple
 
 from neuron_mixtral.batching.admission import Admission
@@ -33,6 +34,8 @@ class Counters:
     padding_tokens: int = 0  # places in a graph that held no token
     cached_tokens: int = 0  # of prompts, found in shared pages
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
 
 
 class Plan(NamedTuple):
@@ -41,6 +44,8 @@ class Plan(NamedTuple):
     decoding: list[Sequence]
     chunks: list[tuple[Sequence, int]]  # each with its count of tokens
     bucket: Bucket | None
+    # Guesses at decoding sequences' next tokens. With any, all rows go in the prompt lane.
+    drafts: Mapping[Sequence, list[int]] = MappingProxyType({})
 
 
 class Scheduler:
@@ -93,14 +98,30 @@ class Scheduler:
         self.pool.forget_since(step)
         return misled
 
-    def schedule(self) -> tuple[list[Sequence], Step | None]:
+    def schedule(
+        self, add_drafts: Callable[[Plan], Plan] | None = None
+    ) -> tuple[list[Sequence], Step | None]:
         """The next step, and the sequence of each of its rows."""
         if (plan := self.plan()) is None:
             return [], None
-        decoding = [self._row(sequence, 1) for sequence in plan.decoding]
-        step = Step(decoding, [self._row(*chunk) for chunk in plan.chunks], plan.bucket)
+        if add_drafts and not plan.chunks:
+            plan = add_drafts(plan)
+        if plan.drafts:
+            rows = [self._drafting_row(each, plan.drafts.get(each, [])) for each in plan.decoding]
+            step = Step([], rows, plan.bucket)
+        else:
+            decoding = [self._row(sequence, 1) for sequence in plan.decoding]
+            step = Step(decoding, [self._row(*chunk) for chunk in plan.chunks], plan.bucket)
         self.launch(plan)
         return plan.decoding + [sequence for sequence, _ in plan.chunks], step
+
+    def accept_draft(self, sequence: Sequence) -> None:
+        """Its newest token was drafted, and so is computed already. Another is on its way."""
+        sequence.num_computed, sequence.num_awaited = sequence.num_computed + 1, 1
+        self.pool.advance(sequence)
+        self.counters.accepted_tokens += 1
+        self.counters.computed_tokens += 1
+        self.counters.padding_tokens -= self._pads
 
     def plan(self) -> Plan | None:
         self.pool.begin_step(self.counters.steps)
@@ -143,10 +164,16 @@ class Scheduler:
         start = sequence.num_computed
         end = start + count
         pages = sequence.pages[: ceil_div(end, self.pool.page_size) - sequence.first_page]
-        wants_logits = end == sequence.num_expected and sequence.wants_logits(end)
         tokens = sequence.tokens[start:end] or [PENDING]
-        draw = sequence.draw(end)
-        return Row(sequence.id, start, tokens, pages, sequence.first_page, draw, wants_logits)
+        return Row(sequence.id, start, tokens, pages, sequence.first_page, sequence.draw(end))
+
+    def _drafting_row(self, sequence: Sequence, drafts: list[int]) -> Row:
+        """With those of the drafts that free pages have room for."""
+        self.pool.extend(sequence, len(sequence.tokens) + len(drafts))
+        drafts = drafts[: sequence.num_covered - len(sequence.tokens)]
+        self.counters.drafted_tokens += len(drafts)
+        row = self._row(sequence, 1 + len(drafts))
+        return row._replace(tokens=row.tokens + drafts)
 
     def _make_room(self) -> None:
         """See that every running sequence has a cell for its next token, oldest first."""

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 
 from neuron_mixtral.core.completion import FinishReason
-from neuron_mixtral.core.sampling_params import SamplingParams, needs_logits, sampling_temperature
+from neuron_mixtral.core.sampling_params import SamplingParams, sampling_temperature
 from neuron_mixtral.core.step import Draw
 
 
@@ -26,6 +26,8 @@ class Sequence:
         self.num_computed = 0  # in the cache, or in a step that has been launched
         self.num_awaited = 0  # tokens that launched steps will produce
         self.num_cached: int | None = None  # found in shared pages when it first ran
+        # A prompt's scores need its tokens computed, so from here on it can share no page.
+        self.first_unscored = 0 if params.prompt_logprobs else max_length
         self.id = 0  # in order of arrival
         self.admitted_at: int | None = None  # the step that gave it pages, while it has them
         self.finished = False
@@ -42,7 +44,6 @@ class Sequence:
         self.endings = endings  # the tokens that end it. Shared, so never changed
         self.seed = secrets.randbits(63) if params.seed is None else params.seed
         self._temperature = sampling_temperature(params)
-        self._always_wants_logits = needs_logits(params)
 
     @property
     def num_generated(self) -> int:
@@ -64,10 +65,6 @@ class Sequence:
 
     def must_continue(self, position: int) -> bool:
         return position - self.num_prompt < self.params.min_new_tokens
-
-    def wants_logits(self, position: int) -> bool:
-        """Whether the token at `position` needs more than the graph's own sampler offers."""
-        return self._always_wants_logits or self.must_continue(position)
 
     def draw(self, position: int) -> Draw:
         """How to pick a token. Its randomness depends on the seed and position alone."""

@@ -177,7 +177,8 @@ class NeuronMixtral:
         pad_id = validation.integer(RequestError, "pad_token_id", pad_id, -(2**31))
         rows = ids.tolist()
         requests = self._session.requests(padding.unpad(rows, mask.tolist()), params, settings)
-        if any(r.sequence.params.logprobs or r.sequence.params.top_logprobs for r in requests):
+        asked = (request.sequence.params for request in requests)
+        if any(each.logprobs or each.top_logprobs or each.prompt_logprobs for each in asked):
             raise RequestError("a tensor result cannot hold logprobs; pass lists of ids instead")
         answers = [done.token_ids for done in self._session.completions(requests)]
         return torch.tensor(padding.extend(rows, answers, pad_id), device=ids.device)

@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import generation
 
+from neuron_mixtral.backends.host_sampling import draw_token
 from neuron_mixtral.core.step import Draw
-from neuron_mixtral.engine.host_sampling import draw_token
-from neuron_mixtral.model.sampling import sample
+from neuron_mixtral.model.sampling import ABSENT, Logits
 from tests import models
 
 DRAWS = [
@@ -34,12 +34,13 @@ def exact_distribution(logits, draw, typical_p=1):
     return generation.LogitsProcessorList(steps)(None, logits.double()[None])[0].softmax(-1)
 
 
-def graph_tokens(logits, draws):
-    return sample(logits.expand(len(draws), -1), torch.tensor(draws, dtype=torch.float32))[0]
+def graph_tokens(logits, draws, typical_p=1.0):
+    rows = Logits(logits.clamp(min=ABSENT).expand(len(draws), -1))
+    return rows.draw(torch.tensor(draws, dtype=torch.float32), torch.full([len(draws)], typical_p))
 
 
-def host_tokens(logits, draws):
-    return torch.tensor([draw_token(logits.numpy(), draw) for draw in draws])
+def host_tokens(logits, draws, typical_p=1.0):
+    return torch.tensor([draw_token(logits.numpy(), draw, typical_p) for draw in draws])
 
 
 @pytest.mark.parametrize("sampler", [graph_tokens, host_tokens])
@@ -55,11 +56,12 @@ def test_evenly_spaced_draws_give_the_exact_distribution(sampler, draw):
 
 @pytest.mark.parametrize("typical_p", [1e-9, 0.2, 0.95])
 @pytest.mark.parametrize("draw", [Draw(1.0), Draw(1e-9), Draw(1.5, top_p=0.95), DRAWS[-1]], ids=str)
-def test_typical_p_gives_the_exact_distribution(draw, typical_p):
+@pytest.mark.parametrize("sampler", [graph_tokens, host_tokens])
+def test_typical_p_gives_the_exact_distribution(sampler, draw, typical_p):
     logits = torch.randn(515, generator=torch.Generator().manual_seed(1)) * 2
     logits[:9] = -torch.inf
     draws = [draw._replace(uniform=(n + 0.5) / 500) for n in range(500)]
-    tokens = torch.tensor([draw_token(logits.numpy(), each, typical_p) for each in draws])
+    tokens = sampler(logits, draws, typical_p)
     expected = exact_distribution(logits, draw, typical_p)
     assert (expected[tokens] > 0).all()
     assert (torch.bincount(tokens, minlength=515) - expected * 500).abs().max() <= 1.01
@@ -124,14 +126,14 @@ def test_repetition_penalty_bias_and_minimum_match_transformers(mixtral, backend
     assert done.finish_reason == "stop"
 
 
-def test_presence_and_frequency_penalties_follow_openais_formula(mixtral):
+def test_presence_and_frequency_penalties_follow_openais_formula(mixtral, backend):
     tokens, counts = [5, 6], torch.zeros(211)
     for _ in range(40):
         tokens.append(
             int((mixtral.logits(tokens)[-1] + 0.3 * counts - 0.7 * (counts > 0)).argmax())
         )
         counts[tokens[-1]] += 1
-    with mixtral.load() as model:
+    with mixtral.load(backend=backend) as model:
         done = model.generate(
             [5, 6], max_new_tokens=40, frequency_penalty=-0.3, presence_penalty=0.7
         )

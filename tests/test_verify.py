@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from neuron_mixtral.engine import host_sampling
+from neuron_mixtral.backends import host_sampling
 from neuron_mixtral.verify import model_checks
 from neuron_mixtral.verify.ladder import Ladder
 from tests import commands

@@ -1,22 +1,24 @@
 """Runs steps through compiled graphs. `neuron` and `sim` share all of this."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
-from neuron_mixtral.backends import packing
+from neuron_mixtral.backends import packing, pick_program
 from neuron_mixtral.backends.device import Device
+from neuron_mixtral.backends.picking import DevicePicker, HostPicker, Picker
 from neuron_mixtral.backends.program import FEEDS, FETCHES
 from neuron_mixtral.backends.weights import Shards, stream_shards, to_numpy
 from neuron_mixtral.core import progress
 from neuron_mixtral.core.graph import Graph, TensorSpec
-from neuron_mixtral.core.step import PENDING, Bucket, Sampled, Step
+from neuron_mixtral.core.step import PENDING, Bucket, Query, Row, Sampled, Step
 from neuron_mixtral.model.sharding import Layout
 
-# The tensors that are neither weights nor cache. "rows" is format 1's name for "step".
-TRANSFERS = {*FEEDS, "rows", *FETCHES, "logits"}
+# The tensors that are neither weights nor state. "rows" is format 1's name for "step".
+TRANSFERS = {*FEEDS, "rows", *FETCHES, "logits", *pick_program.FEEDS, *pick_program.FETCHES}
 
 
 class Packed(NamedTuple):
@@ -24,6 +26,7 @@ class Packed(NamedTuple):
     feeds: dict[str, np.ndarray]
     places: list[int]  # of each of the step's rows, in the graph's results
     first_tokens: np.ndarray  # a view of `feeds`: each decoding row's token, by its place
+    token_places: Sequence[int] = ()  # of each row's first token, among the graph's
 
 
 class Wire(Protocol):
@@ -62,73 +65,126 @@ class PagedWire:
         packed = packing.pack_step(step, bucket, self._layout.settings)
         places = packing.places(step, bucket, self._layout.settings)
         feeds = {"step": packed, "draws": packing.pack_draws(step.rows, places, bucket.rows)}
-        return Packed(bucket, feeds, places, packed[: bucket.decode.batch])
+        firsts = packing.token_places(step, bucket, places)
+        return Packed(bucket, feeds, places, packed[: bucket.decode.batch], firsts)
 
     def idle(self, bucket: Bucket) -> Packed:
         return self.pack(Step([], [], bucket))
 
 
+class _Running:
+    """A step that has been started."""
+
+    def __init__(
+        self, device: Device, buffers: Mapping[str, str], packed: Packed, rows: list[Row]
+    ) -> None:
+        self._device, self._buffers, self._packed, self._rows = device, buffers, packed, rows
+        self.places = {row.id: place for row, place in zip(rows, packed.places, strict=True)}
+        self.queries: list[Query] = []
+        self.answers: Callable[[], list[Sampled]] = list
+
+    def start(self) -> None:
+        buffers, packed = self._buffers, self._packed
+        feeds = {buffers[name]: array for name, array in packed.feeds.items()}
+        self.wait = self._device.execute(str(packed.bucket), feeds, [buffers[n] for n in FETCHES])
+
+    def results(self) -> list[Sampled | np.ndarray]:
+        tokens, logprobs = (array.tolist() for array in self.wait())
+        return [
+            self.logits(index) if row.wants_logits else Sampled(tokens[place], logprobs[place])
+            for index, (row, place) in enumerate(zip(self._rows, self._packed.places, strict=True))
+        ]
+
+    def tokens(self) -> np.ndarray:
+        """By place, once the step and its queries have ended."""
+        tokens = self.wait()[0].copy()
+        for query, sampled in zip(self.queries, self.answers(), strict=True):
+            if query.given is None:
+                tokens[self._packed.places[query.row]] = sampled.token
+        return tokens
+
+    def hidden_place(self, query: Query) -> int:
+        return self._packed.token_places[query.row] + query.offset
+
+    def logits(self, row: int) -> np.ndarray:
+        return self._device.read_row(self._buffers["logits"], self._packed.places[row])
+
+
 class CompiledRunner:
     """Weights and cache stay on the device, shared by every graph."""
 
+    draws = True
+
     def __init__(
-        self, wire: Wire, device: Device, graphs: Mapping[Bucket, Graph], shards: Shards
+        self,
+        wire: Wire,
+        device: Device,
+        graphs: Mapping[Bucket, Graph],
+        shards: Shards,
+        picks: Mapping[int, Graph] | None = None,  # by their rows
     ) -> None:
         self.overlaps = device.overlaps
         self._wire, self._device = wire, device
-        self._last_places: dict[int, int] = {}  # by row id, in the last step
-        self._wait_for_last: Callable[[], list[np.ndarray]] | None = None
-        self._buffers: dict[Bucket, dict[str, str]] = {}
+        self._buffers: dict[str, dict[str, str]] = {}
+        self._allocated: set[str] = set()
 
         # Graphs come before weights, so that a bad one is found in seconds rather than minutes.
-        allocated = set()
-        for bucket, graph in progress.track(graphs.items(), "Loading graphs", len(graphs)):
-            buffers = self._buffers[bucket] = {}
-            for name, spec in wire.specs(bucket).items():
-                # Graphs share a buffer wherever their shapes agree: logits take tens of megabytes.
-                is_transfer = name in TRANSFERS
-                buffer = buffers[name] = (
-                    "-".join([name, *map(str, spec.shape)]) if is_transfer else name
-                )
-                if buffer not in allocated:
-                    is_cache = name in graph.outputs and not is_transfer
-                    device.allocate(buffer, spec, zeroed=is_cache)  # a mask does not remove a NaN
-                    allocated.add(buffer)
-            device.load(graph, buffers)
+        listed = [(graph, wire.specs(bucket)) for bucket, graph in graphs.items()]
+        listed += [(graph, graph.specs) for graph in (picks or {}).values()]
+        for graph, specs in progress.track(listed, "Loading graphs", len(listed)):
+            self._load(graph, specs)
         for name, shard in shards:
             device.write(name, lambda rank: to_numpy(shard(rank)))  # noqa: B023 (used at once)
         for bucket in graphs:
-            self._execute(wire.idle(bucket))()
+            self._latest = self._prepared(wire.idle(bucket), [])
+            self._latest.start()
+            self._latest.wait()
+        self._picker: Picker = HostPicker()
+        if picks:
+            self._picker = picker = DevicePicker(device, picks, self._buffers)
+            if not device.is_lazy:
+                picker.warm_up()
 
     def launch(self, step: Step) -> Callable[[], list[Sampled | np.ndarray]]:
-        packed, rows = self._wire.pack(step), step.rows
-        placed = list(zip(packed.places, rows, strict=True))
-        pending = [(place, row.id) for place, row in placed if row.tokens[0] == PENDING]
-        targets = np.array([place for place, _ in pending], int)
-        sources = np.array([self._last_places[id_] for _, id_ in pending], int)
-        self._last_places = {row.id: place for place, row in placed}
-
+        packed, rows, last = self._wire.pack(step), step.rows, self._latest
+        running = self._prepared(packed, rows)
+        pending = [row.id for row in step.decoding if row.tokens[0] == PENDING]
+        targets = np.array([running.places[id_] for id_ in pending], int)
+        sources = np.array([last.places[id_] for id_ in pending], int)
         # The device is idle from the end of this wait, so all that can come before it does.
-        if self._wait_for_last:
-            packed.first_tokens[targets] = self._wait_for_last()[0][sources]
-        wait = self._wait_for_last = self._execute(packed)
+        packed.first_tokens[targets] = last.tokens()[sources]
+        running.start()
+        self._latest = running
+        return running.results
 
-        def collect() -> list[Sampled | np.ndarray]:
-            tokens, logprobs = (array.tolist() for array in wait())
-            logits = self._buffers[packed.bucket]["logits"]
-            return [
-                self._device.read_row(logits, place)
-                if row.wants_logits
-                else Sampled(tokens[place], logprobs[place])
-                for place, row in placed
-            ]
+    def pick(self, queries: list[Query]) -> Callable[[], list[Sampled]]:
+        running = self._latest
+        wait, run = running.wait, self._picker.prepare(running, queries)
 
-        return collect
+        @cache
+        def answers() -> list[Sampled]:
+            wait()
+            return run()
 
-    def _execute(self, packed: Packed) -> Callable[[], list[np.ndarray]]:
-        buffers = self._buffers[packed.bucket]
-        feeds = {buffers[name]: array for name, array in packed.feeds.items()}
-        return self._device.execute(str(packed.bucket), feeds, [buffers[n] for n in FETCHES])
+        running.queries, running.answers = queries, answers
+        return answers
 
     def close(self) -> None:
         self._device.close()
+
+    def _prepared(self, packed: Packed, rows: list[Row]) -> _Running:
+        return _Running(self._device, self._buffers[str(packed.bucket)], packed, rows)
+
+    def _load(self, graph: Graph, specs: Mapping[str, TensorSpec]) -> None:
+        buffers = self._buffers[graph.name] = {}
+        for name, spec in specs.items():
+            # Graphs share a buffer wherever their shapes agree: logits take tens of megabytes.
+            is_transfer = name in TRANSFERS
+            buffer = buffers[name] = (
+                "-".join([name, *map(str, spec.shape)]) if is_transfer else name
+            )
+            if buffer not in self._allocated:
+                is_state = name in graph.outputs and not is_transfer
+                self._device.allocate(buffer, spec, zeroed=is_state)  # a mask does not remove a NaN
+                self._allocated.add(buffer)
+        self._device.load(graph, buffers)

@@ -13,6 +13,8 @@ class Device(Protocol):
 
     # Whether `execute` returns while the graph is still running.
     overlaps: bool
+    # Whether a graph is compiled only when it first runs, so that one that never does is free.
+    is_lazy: bool
 
     def allocate(self, buffer: str, spec: TensorSpec, zeroed: bool) -> None:
         """Make a buffer on every rank. Unless `zeroed`, it must be written before it is read."""
@@ -20,6 +22,10 @@ class Device(Protocol):
 
     def write(self, buffer: str, shard: Callable[[int], np.ndarray]) -> None:
         """Fill a buffer on each rank with `shard(rank)`."""
+        ...
+
+    def write_row(self, buffer: str, row: int, array: np.ndarray) -> None:
+        """One entry along the first axis, on every rank. No running graph may use the buffer."""
         ...
 
     def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:

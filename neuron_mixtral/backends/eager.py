@@ -1,6 +1,5 @@
 """The `torch` backend on an accelerator: plain torch operations, so no kernel is tied to a GPU."""
 
-from collections.abc import Callable
 from operator import itemgetter
 
 import numpy as np
@@ -8,10 +7,11 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.backends import packing
+from neuron_mixtral.backends.exact import ExactRunner
 from neuron_mixtral.backends.program import unpack
 from neuron_mixtral.backends.weights import Shards
-from neuron_mixtral.core.step import Sampled, Step
-from neuron_mixtral.model.decoder import Routing
+from neuron_mixtral.core.step import Step
+from neuron_mixtral.model.decoder import Routing, forward
 from neuron_mixtral.model.experts import Method, Stacks
 from neuron_mixtral.model.ops import LocalPrimitives, StaticOps
 from neuron_mixtral.model.sharding import Layout
@@ -30,9 +30,7 @@ class SparseOps(StaticOps):
         return mixed.to(x.dtype)
 
 
-class EagerRunner:
-    overlaps = False
-
+class EagerRunner(ExactRunner):
     def __init__(self, layout: Layout, shards: Shards, device: torch.device) -> None:
         self._layout, self._device = layout, device
         self._tensors = {name: shard(0).to(device, copy=True) for name, shard in shards}
@@ -40,15 +38,19 @@ class EagerRunner:
             self._tensors[name] = torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
 
     @torch.no_grad()
-    def launch(self, step: Step) -> Callable[[], list[Sampled | np.ndarray]]:
-        settings = self._layout.settings
+    def _forward(self, step: Step) -> tuple[Tensor, list[int]]:
+        config, settings = self._layout.config, self._layout.settings
         bucket = packing.exact_bucket(step, settings.page_size)
         packed = torch.from_numpy(packing.pack_step(step, bucket, settings)).to(self._device)
         inputs = unpack(packed, bucket, settings.page_size)
-        method = Method("all", self._layout.config.experts, bucket.tokens)
-        ops = SparseOps(self._layout, LocalPrimitives(), self._tensors, inputs, method)
-        logits = ops.run().cpu().numpy()
-        return lambda: list(logits[packing.places(step, bucket, settings)])
+        method = Method("all", config.experts, bucket.tokens)
+        self._ops = ops = SparseOps(self._layout, LocalPrimitives(), self._tensors, inputs, method)
+        firsts = packing.token_places(step, bucket, packing.places(step, bucket, settings))
+        return forward(config, ops, ops.weights), firsts
+
+    @torch.no_grad()
+    def _head(self, hidden: Tensor, places: list[int]) -> np.ndarray:
+        return self._ops.logits(hidden[places]).cpu().numpy()
 
     def close(self) -> None:
-        self._tensors.clear()
+        vars(self).clear()  # the latest step's operations hold the weights too

@@ -255,6 +255,9 @@ class Slots:
     def extend(self, sequence: Sequence, end: int) -> None:
         """A slot has room from the start."""
 
+    def trim(self, sequence: Sequence) -> None:
+        """Its graphs take no drafts."""
+
     def advance(self, sequence: Sequence) -> None:
         """A ring overwrites what has left the window by itself."""
 

@@ -1,7 +1,7 @@
 """From a step's rows to a graph's inputs. All division is done here, none of it in a graph."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,12 @@ def places(step: Step, bucket: Bucket, settings: Settings) -> list[int]:
     if reads_in_place(settings, first):
         return [*(row.pages[0] for row in step.decoding), *prompts]
     return [*range(len(step.decoding)), *prompts]
+
+
+def token_places(step: Step, bucket: Bucket, places: list[int]) -> list[int]:
+    """Where each row's first token is, among the graph's."""
+    lengths = (len(row.tokens) for row in step.prompts)
+    return [*places[: len(step.decoding)], *accumulate(lengths, initial=bucket.decode.batch)][:-1]
 
 
 def pack_step(step: Step, bucket: Bucket, settings: Settings) -> np.ndarray:

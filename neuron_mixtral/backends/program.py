@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from neuron_mixtral.core.graph import Primitives, TensorSpec
+from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.core.step import Bucket, Draw
-from neuron_mixtral.model.attention import Pages
+from neuron_mixtral.model.attention import Pages, int_range
 from neuron_mixtral.model.experts import Method
 from neuron_mixtral.model.ops import Inputs, StaticOps
-from neuron_mixtral.model.sampling import sample
+from neuron_mixtral.model.sampling import Logits
 from neuron_mixtral.model.sharding import Layout
 
 FEEDS, FETCHES = ("step", "draws"), ("tokens", "logprobs")  # what crosses at every step
@@ -33,24 +34,35 @@ def unpack(packed: Any, bucket: Bucket, page_size: int) -> Inputs:
     return Inputs(tokens, positions, cells, owners, last, Pages(*fields[5:9]), Pages(*fields[9:]))
 
 
+def without_choices(layout: Layout) -> Layout:
+    """Forget the settings that only choose buckets and methods, so that they change no key."""
+    settings = layout.settings
+    forgotten: Any = {"batch_size": (1,), "chunk_size": 1, "experts": "routed", "speculate": 0}
+    return Layout(layout.config, replace(settings, max_length=(settings.positions,), **forgotten))
+
+
+def kept_tokens(settings: Settings) -> int:
+    """The rows of "hidden", where every step leaves its tokens' states for `pick_program`.
+
+    It is rounded well up, so that a change of chunk size seldom changes other graphs.
+    """
+    return max(2048, 1 << (settings.max_running + settings.chunk_size - 1).bit_length())
+
+
+def hidden_spec(layout: Layout, kept: int) -> dict[str, TensorSpec]:
+    return {"hidden": TensorSpec((kept, layout.config.hidden_size), layout.settings.dtype)}
+
+
 @dataclass(frozen=True)
 class StepProgram:
     layout: Layout
     bucket: Bucket
     method: Method
+    kept: int  # see `kept_tokens`
 
     @staticmethod
     def of(layout: Layout, bucket: Bucket, method: Method) -> "StepProgram":
-        """Forget the settings that only choose buckets and methods, so that they change no key."""
-        settings = layout.settings
-        own = replace(
-            settings,
-            batch_size=(1,),
-            max_length=(settings.positions,),
-            chunk_size=1,
-            experts="routed",
-        )
-        return StepProgram(Layout(layout.config, own), bucket, method)
+        return StepProgram(without_choices(layout), bucket, method, kept_tokens(layout.settings))
 
     @property
     def name(self) -> str:
@@ -64,11 +76,15 @@ class StepProgram:
         size = sum(field_sizes(self.bucket, self.layout.settings.page_size))
         draws = self.bucket.rows, len(Draw._fields)
         feeds = {"step": TensorSpec((size,), "int32"), "draws": TensorSpec(draws, "float32")}
-        return feeds | self.layout.cache_specs() | self.layout.weight_specs()
+        state = hidden_spec(self.layout, self.kept) | self.layout.cache_specs()
+        return feeds | state | self.layout.weight_specs()
 
     def __call__(self, primitives: Primitives, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = unpack(tensors["step"], self.bucket, self.layout.settings.page_size)
         ops = StaticOps(self.layout, primitives, tensors, inputs, self.method)
-        logits = ops.run()
-        tokens, logprobs = sample(logits, tensors["draws"])
-        return {"tokens": tokens, "logprobs": logprobs, "logits": logits, **ops.new_cache}
+        hidden, logits = ops.run()
+        laid_out = Logits(logits)
+        tokens = laid_out.draw(tensors["draws"])
+        kept = primitives.scatter(tensors["hidden"], int_range(len(hidden), hidden), hidden)
+        results = {"tokens": tokens, "logprobs": laid_out.logprobs(tokens), "logits": logits}
+        return results | {"hidden": kept} | ops.new_cache

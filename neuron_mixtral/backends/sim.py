@@ -1,6 +1,7 @@
 """`sim`: the graphs that go to neuronx-cc, run by XLA with one CPU device for each NeuronCore."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ def cpu_devices(count: int) -> list[Any]:
 
 
 class SimDevice:
-    overlaps = False
+    overlaps, is_lazy = False, True
 
     def __init__(self, ranks: int) -> None:
         self._devices = cpu_devices(ranks)
@@ -46,7 +47,7 @@ class SimDevice:
         self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         self._specs: dict[str, TensorSpec] = {}
         self._arrays: dict[str, Any] = {}
-        self._graphs: dict[str, _Loaded] = {}
+        self._graphs: dict[str, Callable[[], _Loaded]] = {}
 
     def allocate(self, buffer: str, spec: TensorSpec, zeroed: bool) -> None:
         self._specs[buffer] = spec
@@ -58,10 +59,19 @@ class SimDevice:
         parts = [self._jax.device_put(np.array(shard(r)), d) for r, d in enumerate(self._devices)]
         self._store(buffer, parts)
 
+    def write_row(self, buffer: str, row: int, array: np.ndarray) -> None:
+        whole = self._first_rank(buffer).copy()
+        whole[row] = array
+        self._write_everywhere(buffer, whole)
+
     def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:
+        data = graph.hlo.read_bytes()  # now, as the file may be pruned before it is needed
+        self._graphs[graph.name] = cache(partial(self._compile, graph, data, buffers))
+
+    def _compile(self, graph: Graph, data: bytes, buffers: Mapping[str, str]) -> _Loaded:
         from jaxlib import _jax
 
-        data, limits = expose_indices(graph.hlo.read_bytes())
+        data, limits = expose_indices(data)
         options = _jax.CompileOptions()
         options.num_replicas = len(self._devices)
         options.device_assignment = _jax.DeviceAssignment.create(
@@ -71,12 +81,12 @@ class SimDevice:
             _jax.mlir.hlo_to_stablehlo(data), _jax.DeviceList(tuple(self._devices)), options
         )
         inputs, outputs = ([buffers[n] for n in names] for names in (graph.inputs, graph.outputs))
-        self._graphs[graph.name] = _Loaded(executable, inputs, outputs, limits)
+        return _Loaded(executable, inputs, outputs, limits)
 
     def execute(
         self, graph: str, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]
     ) -> Callable[[], list[np.ndarray]]:
-        loaded = self._graphs[graph]
+        loaded = self._graphs[graph]()
         for buffer, array in feeds.items():
             self._write_everywhere(buffer, array)
         arguments = [self._arrays[buffer] for buffer in loaded.inputs]

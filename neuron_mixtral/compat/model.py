@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.backends import choice
+from neuron_mixtral.backends.host_sampling import draw_token
 from neuron_mixtral.backends.neuron import device as neuron
 from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.compat import rows as row_forms
@@ -25,7 +26,6 @@ from neuron_mixtral.core.hardware import whole_chip_family
 from neuron_mixtral.core.options import Options
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.core.step import Draw
-from neuron_mixtral.engine.host_sampling import draw_token
 from neuron_mixtral.errors import ArtifactError, BackendError, RequestError, SettingsError
 from neuron_mixtral.loading import artifact, loader
 from neuron_mixtral.loading.building import build_artifact

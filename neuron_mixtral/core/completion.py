@@ -16,6 +16,9 @@ class Piece:
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None  # id to log-probability, likeliest first
     finish_reason: FinishReason | None = None  # set on the last piece only
+    # On the first piece only, as in `Completion`.
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None
     # Prompt tokens that came from shared pages. Equal answers are equal however many did.
     cached_tokens: int = field(default=0, compare=False)
+    # An entry for each prompt token. Nothing predicts the first, which has None.
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
 def join_pieces(
@@ -44,4 +50,6 @@ def join_pieces(
         logprobs=[piece.logprob for piece in pieces if piece.logprob is not None] or None,
         top_logprobs=[piece.top_logprobs for piece in pieces if piece.top_logprobs] or None,
         cached_tokens=cached_tokens,
+        prompt_logprobs=pieces[0].prompt_logprobs if pieces else None,
+        prompt_top_logprobs=pieces[0].prompt_top_logprobs if pieces else None,
     )

@@ -169,6 +169,13 @@ class Options:
     profile: PathLike | None = _option(
         About("A file written by `tune`: the forms that work, and their speed.", flag_type=Path)
     )
+    speculate: int | None = _option(
+        About(
+            "The most tokens to draft from a request's own text in a step. [default: 0]",
+            _integer(0, 32),
+            int,
+        )
+    )
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -35,6 +35,7 @@ class SamplingParams:
     top_logprobs: int = 0
     cache_salt: str | None = None  # requests share cached prompts only if theirs are equal
     typical_p: float = 1.0  # a filter, applied after top_k, top_p and min_p
+    prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
         def check(name: str, rule: Callable[..., Any], *bounds: float) -> None:
@@ -58,6 +59,7 @@ class SamplingParams:
             check("seed", validation.integer, -(2**63), 2**64 - 1)
         check("ignore_eos", validation.boolean)
         check("logprobs", validation.boolean)
+        check("prompt_logprobs", validation.boolean)
         check("top_logprobs", validation.integer, 0, MAX_TOP_LOGPROBS)
         if self.cache_salt is not None:
             check("cache_salt", validation.text)
@@ -90,18 +92,6 @@ def sampling_temperature(params: SamplingParams) -> float:
     if params.temperature is not None:
         return params.temperature
     return 1.0 if params.do_sample or params._filters else 0.0
-
-
-def needs_logits(params: SamplingParams) -> bool:
-    """Whether every token needs more than the graph's own sampler offers."""
-    return bool(
-        params.repetition_penalty != 1
-        or params.presence_penalty
-        or params.frequency_penalty
-        or params.logit_bias
-        or params.top_logprobs
-        or (params.typical_p < 1 and sampling_temperature(params))
-    )
 
 
 def for_choice(params: SamplingParams, index: int) -> SamplingParams:

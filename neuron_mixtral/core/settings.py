@@ -23,6 +23,7 @@ class Settings:
     cache_tokens: int = 4 * DEFAULT_MAX_LENGTH
     page_size: int = 32
     experts: str = "routed"  # or "all", which finds no weight by a run-time index
+    speculate: int = 0  # the most drafts a row
 
     @property
     def max_running(self) -> int:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     import numpy as np
 
+    from neuron_mixtral.core.history import History
+
 
 # In place of a decoding row's token: whatever the step in flight draws for the row with that id.
 PENDING = -1
@@ -17,6 +19,9 @@ class Lane(NamedTuple):
     batch: int = 0  # rows
     width: int = 0  # new tokens: of each row in a decode lane, of all together in a prompt lane
     context: int = 0  # cache cells read by all rows together, in whole pages
+
+    def holds(self, rows: int, cells: int) -> bool:
+        return self.batch >= rows and self.context >= cells
 
     def __str__(self) -> str:
         return f"b{self.batch}-w{self.width}-c{self.context}"
@@ -84,7 +89,21 @@ class Step(NamedTuple):
 
 class Sampled(NamedTuple):
     token: int
-    logprob: float  # not finite if any of the row's tokens gave a value that was not
+    logprob: float  # the model's own, before any penalty, mask, filter or temperature
+    alternatives: dict[int, float] | None = None  # likeliest first
+
+
+class Query(NamedTuple):
+    """Asks what follows one token of a step, with more than the step's own sampler offers."""
+
+    row: int  # among the step's rows
+    offset: int  # among that row's tokens
+    alternatives: int = 0
+    given: int | None = None  # a token to score, in place of drawing one
+    draw: Draw = Draw()
+    typical_p: float = 1.0
+    history: "History | None" = None
+    allowed: "np.ndarray | None" = None  # as `Constraint.allowed`
 
 
 class Runner(Protocol):
@@ -93,13 +112,19 @@ class Runner(Protocol):
     # Whether `launch` returns while the step is still running. If so, it may be called again
     # before that step has been collected, unless the step wants logits, and accepts `PENDING`.
     overlaps: bool
+    # Whether a step draws a token for each row. If not, only `pick` does.
+    draws: bool
 
     def launch(self, step: Step) -> "Callable[[], list[Sampled | np.ndarray]]":
         """Start a step, and return a function that waits for one result for each of `step.rows`.
 
-        A result is the float32 logits after the row's last token, or the token drawn from them.
-        A row that wants logits always gets logits.
+        A row that wants logits gets those after its last token, in float32. Otherwise its
+        log-probability is not finite if any of its tokens gave a value that was not.
         """
+        ...
+
+    def pick(self, queries: list[Query]) -> Callable[[], list[Sampled]]:
+        """Ask about the latest step. What a query draws takes the place of its row's own token."""
         ...
 
     def close(self) -> None: ...

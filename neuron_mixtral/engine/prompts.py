@@ -22,6 +22,7 @@ class Prompts:
     tokenizer: Tokenizer | None
     max_length: int
     cache_tokens: int | None = None  # where the pool holds less than one request at max_length
+    why_no_scores: str | None = None  # where prompts cannot be scored
 
     @property
     def longest(self) -> int:
@@ -69,6 +70,8 @@ class Prompts:
 
     def request(self, ids: list[int], params: SamplingParams, is_chat: bool = False) -> Request:
         """A request for ids that `encode` has checked."""
+        if params.prompt_logprobs and self.why_no_scores:
+            raise RequestError(f"prompt_logprobs cannot be given: {self.why_no_scores}")
         # `params` holds only integers from 0 up, so the largest speaks for the rest.
         self._ids("stop_token_ids", [max(params.stop_token_ids, default=0)])
         self._ids("logit_bias", [max(params.logit_bias or (), default=0)])

@@ -15,11 +15,24 @@ from neuron_mixtral.core.sampling_params import SamplingParams, with_keywords
 from neuron_mixtral.engine.loop import Engine
 from neuron_mixtral.engine.prompts import Prompts
 from neuron_mixtral.engine.request import Event, Request
+from neuron_mixtral.engine.speculation import ExactPrices, GraphPrices, Speculation
 from neuron_mixtral.engine.worker import Worker
 from neuron_mixtral.errors import NeuronMixtralError, RequestError
 from neuron_mixtral.loading import loader
+from neuron_mixtral.planning.exact_price import exact_price
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def _speculation(loaded: loader.Loaded, options: Options) -> Speculation | None:
+    settings = loaded.layout.settings
+    most = settings.speculate if options.speculate is None else options.speculate
+    if not most:
+        return None
+    if loaded.prices:
+        return Speculation(most, GraphPrices(loaded.prices), settings.page_size)
+    prices = ExactPrices(exact_price(loaded.layout, loaded.processor))
+    return Speculation(most, prices, settings.page_size)
 
 
 class Session:
@@ -30,8 +43,10 @@ class Session:
         scheduler = Scheduler(ADMISSIONS[options.batching], loaded.pool, settings, loaded.prices)
         if options.batch_size:  # it may be below an artifact's
             scheduler.seats = options.given()["batch_size"][-1]
-        self.prompts = Prompts(config, loaded.tokenizer, settings.positions, loaded.pool.longest)
-        self.worker = Worker(Engine(loaded.runner, scheduler))
+        limits = settings.positions, loaded.pool.longest, loaded.why_no_picks
+        self.prompts = Prompts(config, loaded.tokenizer, *limits)
+        engine = Engine(loaded.runner, scheduler, config.vocab_size, _speculation(loaded, options))
+        self.worker = Worker(engine)
         self._finalize = weakref.finalize(self, self.worker.close)
 
     def close(self) -> None:

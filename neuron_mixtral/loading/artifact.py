@@ -46,6 +46,7 @@ class Artifact:
     fallbacks: tuple[dict[str, str], ...] = ()
     checksums: dict[str, str] = field(default_factory=dict)  # of every file but the manifest
     format_version: int = FORMAT_VERSION
+    picks: dict[int, Graph] = field(default_factory=dict)  # by their rows. Format 1 has none
 
     def require_options(self, options: Options) -> None:
         """Graphs cannot change after compiling, so an option must agree with them or be absent."""
@@ -63,6 +64,8 @@ class Artifact:
             del given["max_length"]
         if len(sizes := given.get("batch_size", ())) == 1 and sizes[0] <= settings.max_running:
             del given["batch_size"]  # it caps the requests that run at once
+        if given.get("speculate", 0) <= settings.speculate:
+            given.pop("speculate", None)
         if options.sliding_window is not None:
             given["sliding_window"] = options.sliding_window
             have["sliding_window"] = self.config.sliding_window or 0
@@ -146,7 +149,13 @@ def write(artifact: Artifact, add_files: Callable[[Path], None]) -> Artifact:
     try:
         with files.publishing(destination) as staging:
             (staging / "graphs").mkdir()
-            graphs = [_copy_graph(artifact, bucket, staging) for bucket in artifact.graphs]
+            graphs = [
+                bucket.record()
+                | {"expected_seconds": artifact.prices[bucket]}
+                | _copy_graph(graph, staging)
+                for bucket, graph in artifact.graphs.items()
+            ]
+            picks = [{"rows": n} | _copy_graph(g, staging) for n, g in artifact.picks.items()]
             add_files(staging)
             manifest = {
                 "format_version": FORMAT_VERSION,
@@ -162,6 +171,7 @@ def write(artifact: Artifact, add_files: Callable[[Path], None]) -> Artifact:
                 "compiler_flags": artifact.compiler_flags,
                 "fallbacks": artifact.fallbacks,
                 "graphs": graphs,
+                "picks": picks,
                 "checksums": files.checksums(staging),
             }
             manifest["field_checksums"] = {k: files.json_checksum(v) for k, v in manifest.items()}
@@ -173,15 +183,11 @@ def write(artifact: Artifact, add_files: Callable[[Path], None]) -> Artifact:
     return _described(destination, written)
 
 
-def _copy_graph(artifact: Artifact, bucket: Bucket, folder: Path) -> dict[str, Any]:
-    graph = artifact.graphs[bucket]
-    record: dict[str, Any] = bucket.record() | {
-        "expected_seconds": artifact.prices[bucket],
-        "neff": None,
-    }
+def _copy_graph(graph: Graph, folder: Path) -> dict[str, Any]:
+    record: dict[str, Any] = {"neff": None}
     for kind, path in (("hlo", graph.hlo), ("neff", graph.neff)):
         if path:
-            record[kind] = f"graphs/{bucket}.{kind}"
+            record[kind] = f"graphs/{graph.name}.{kind}"
             shutil.copyfile(path, folder / record[kind])
     specs = {name: spec._asdict() for name, spec in graph.specs.items()}
     return {**record, "inputs": graph.inputs, "outputs": graph.outputs, "tensors": specs}
@@ -255,13 +261,7 @@ def _described(folder: Path, manifest: dict[str, Any]) -> Artifact:
         else:
             bucket = Bucket(*(Lane(**record[name]) for name in Bucket._fields))
             prices[bucket] = record["expected_seconds"]
-        neff = record["neff"] and folder / record["neff"]
-        names = tuple(record["inputs"]), tuple(record["outputs"])
-        specs = {
-            name: TensorSpec(tuple(spec["shape"]), spec["dtype"])
-            for name, spec in record.get("tensors", {}).items()
-        }
-        graphs[bucket] = Graph(str(bucket), *names, folder / record["hlo"], neff, specs)
+        graphs[bucket] = _graph(folder, record)
     return Artifact(
         folder=folder,
         config=config,
@@ -278,4 +278,14 @@ def _described(folder: Path, manifest: dict[str, Any]) -> Artifact:
         fallbacks=tuple(manifest.get("fallbacks", ())),
         checksums=manifest["checksums"],
         format_version=manifest["format_version"],
+        picks={each["rows"]: _graph(folder, each) for each in manifest.get("picks", ())},
     )
+
+
+def _graph(folder: Path, record: dict[str, Any]) -> Graph:
+    hlo, neff = folder / record["hlo"], record["neff"] and folder / record["neff"]
+    specs = {
+        name: TensorSpec(tuple(spec["shape"]), spec["dtype"])
+        for name, spec in record.get("tensors", {}).items()
+    }
+    return Graph(hlo.stem, tuple(record["inputs"]), tuple(record["outputs"]), hlo, neff, specs)

@@ -85,6 +85,7 @@ def build_artifact(
         compiler_flags=compiler.flags if compiler else (),
         prices=built.design.expected,
         fallbacks=built.fallbacks,
+        picks=built.picks,
     )
     return artifact.write(described, add_files)
 

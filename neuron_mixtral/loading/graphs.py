@@ -1,9 +1,10 @@
 """From a design to its graphs, by plainer forms if the compiler refuses the fast ones."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from neuron_mixtral.backends.pick_program import pick_programs
 from neuron_mixtral.backends.program import StepProgram
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.cost import INSTRUCTION_LIMIT
@@ -21,13 +22,23 @@ class Built(NamedTuple):
     design: Design  # the one that was asked for, unless there are fallbacks
     graphs: dict[Bucket, Graph]
     compiler: Compiler | None
-    fallbacks: tuple[dict[str, str], ...] = ()
+    fallbacks: tuple[dict[str, str], ...]
+    picks: dict[int, Graph]  # by their rows; none if the compiler refused them
 
 
 def lower(design: Design, cache: Cache) -> dict[Bucket, Graph]:
+    """The step graphs."""
+    return _lower(design, cache, with_picks=False)[0]
+
+
+def _lower(
+    design: Design, cache: Cache, with_picks: bool
+) -> tuple[dict[Bucket, Graph], dict[int, Graph]]:
     layout = design.layout
     programs = [StepProgram.of(layout, b, expert_method(layout, b.tokens)) for b in design.buckets]
-    return dict(zip(design.buckets, lower_all(programs, cache), strict=True))
+    picks = pick_programs(layout) if with_picks else []
+    graphs = iter(lower_all([*programs, *picks], cache))
+    return {b: next(graphs) for b in design.buckets}, {each.rows: next(graphs) for each in picks}
 
 
 def _public_flags(design: Design, compiler: Compiler, _: Bucket) -> dict[str, Any] | None:
@@ -76,7 +87,8 @@ def build(
 ) -> Built:
     """Every bucket's HLO, and with a compiler its NEFF."""
     if compiler is None:
-        return Built(design, lower(design, cache), None)
+        graphs, picks = _lower(design, cache, with_picks=True)
+        return Built(design, graphs, None, (), picks)
     if design.instructions > INSTRUCTION_LIMIT:
         log.warning(
             "The largest graph is estimated at %.1f million instructions, and the compiler's limit "
@@ -84,16 +96,25 @@ def build(
             *(design.instructions / 1e6, INSTRUCTION_LIMIT / 1e6),
         )
     fallbacks: list[dict[str, str]] = []
+    with_picks = True
     while True:
-        graphs = lower(design, cache)
+        graphs, picks = _lower(design, cache, with_picks)
         try:
-            compiled = compile_all(list(graphs.values()), compiler, cache, jobs)
-            return Built(design, dict(zip(graphs, compiled, strict=True)), compiler, (*fallbacks,))
+            done = iter(compile_all([*graphs.values(), *picks.values()], compiler, cache, jobs))
+            graphs, picks = {key: next(done) for key in graphs}, {key: next(done) for key in picks}
+            return Built(design, graphs, compiler, (*fallbacks,), picks)
         except Refused as refusal:
-            bucket = next(bucket for bucket in graphs if str(bucket) == refusal.graph)
-            offers: Iterator[dict[str, Any] | None] = (
-                remedy(design, compiler, bucket) for remedy in remedies.get(refusal.cause, ())
-            )
+            offers: Iterable[dict[str, Any] | None]
+            if bucket := next((each for each in graphs if str(each) == refusal.graph), None):
+                offers = (
+                    each(design, compiler, bucket) for each in remedies.get(refusal.cause, ())
+                )
+            else:  # a pick graph. Without those, logits are read back, as format 1 does
+                offers = (
+                    [{"sampling": "host"}]
+                    if remedies and not design.layout.settings.speculate
+                    else []
+                )
             if (changes := next(filter(None, offers), None)) is None:
                 if not fallbacks:
                     raise
@@ -106,5 +127,7 @@ def build(
             fallbacks.append({"graph": refusal.graph, "reason": refusal.reason, "change": change})
             if name == "flags":
                 compiler = Compiler.find(design.chip, value)
+            elif name == "sampling":
+                with_picks = False
             else:
                 design = design.changed(changes)

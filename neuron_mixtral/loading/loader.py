@@ -43,6 +43,8 @@ class Loaded:
     runner: Runner
     pool: Pool
     prices: Mapping[Bucket, float] | None  # of each graph; None where shapes are exact
+    processor: str = "cpu"  # or "cuda", for the torch backend
+    why_no_picks: str | None = None  # if only a row's last token can be asked about
 
 
 def load(path: PathLike, options: Options) -> Loaded:
@@ -80,29 +82,33 @@ def load(path: PathLike, options: Options) -> Loaded:
         if not read and artifact and artifact.format_version == 1:
             shards = format1.contracted_first(shards)
         pool = PagePool(layout.settings, layout.config.sliding_window)
-        return Loaded(
-            backend, layout, tokenizer, torch_runner(layout, shards, torch_device), pool, None
-        )
+        exact = torch_runner(layout, shards, torch_device)
+        return Loaded(backend, layout, tokenizer, exact, pool, None, torch_device.type)
 
     if artifact:
-        graphs, prices = artifact.graphs, artifact.prices
+        graphs, picks, prices = artifact.graphs, artifact.picks, artifact.prices
     else:
         assert design
-        design, graphs, *_ = build(design, Cache(options.cache_dir), compiler)
-        layout, prices = design.layout, design.expected
+        built = build(design, Cache(options.cache_dir), compiler)
+        graphs, picks = built.graphs, built.picks
+        layout, prices = built.design.layout, built.design.expected
+    why_no_picks = None if picks else "the compiler refused the pick graphs"
     wire: Wire = PagedWire(layout, graphs)
     pool = PagePool(layout.settings, layout.config.sliding_window)
     if artifact and artifact.format_version == 1:
         wire = rings = format1.RingWire(layout.config, layout.settings, graphs)
         pool, prices = format1.Slots(rings), rings.prices()
+        why_no_picks = f"{artifact.folder} is of format 1; compile again"
+    if options.speculate and why_no_picks:
+        raise SettingsError(f"speculate cannot be used: {why_no_picks}")
     device = open_device(backend, layout.ranks)
     try:
         shards = wire.shards(read) if read else _stored_shards(artifact)
-        runner = CompiledRunner(wire, device, graphs, shards)
+        runner = CompiledRunner(wire, device, graphs, shards, picks)
     except BaseException:
         device.close()
         raise
-    return Loaded(backend, layout, tokenizer, runner, pool, prices)
+    return Loaded(backend, layout, tokenizer, runner, pool, prices, why_no_picks=why_no_picks)
 
 
 def open_device(backend: str, ranks: int) -> Device:

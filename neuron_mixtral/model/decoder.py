@@ -13,16 +13,20 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, K] float32; a token's weights sum to 1
 
 
-class Ops(Protocol):
+class HeadOps(Protocol):
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor: ...
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor: ...
+
+    def all_gather(self, x: Tensor) -> Tensor: ...
+
+
+class Ops(HeadOps, Protocol):
     """The operations of one step. They know its rows and its pages; the decoder does not."""
 
     def embed(self, table: Tensor) -> Tensor:
         """The step's tokens: [T, a share of H]."""
         ...
-
-    def norm(self, x: Tensor, weight: Tensor) -> Tensor: ...
-
-    def linear(self, x: Tensor, matrix: Any) -> Tensor: ...
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         """Rotate, attend within each row's window, and cache the new keys and values."""
@@ -36,17 +40,11 @@ class Ops(Protocol):
         """Each token through its experts, none dropped. A dense model has no routing."""
         ...
 
-    def last(self, x: Tensor) -> Tensor:
-        """Each row's last token: [T, H] to [rows, H]."""
-        ...
-
     def all_reduce(self, x: Tensor) -> Tensor: ...
-
-    def all_gather(self, x: Tensor) -> Tensor: ...
 
 
 def forward(config: ModelConfig, ops: Ops, weights: Weights) -> Tensor:
-    """Run a step, and return the float32 logits [rows, whole V] after each row's last token."""
+    """Run a step, and return its tokens' hidden states [T, H]."""
     x = ops.all_gather(ops.embed(weights.model["embedding"]))[:, : config.hidden_size]
     x = _scaled(x, config.embedding_scale)  # [T, H]
     for index, layer in enumerate(weights.layers):
@@ -58,7 +56,12 @@ def forward(config: ModelConfig, ops: Ops, weights: Weights) -> Tensor:
         normed = ops.norm(x, layer["ffn_norm"])
         mixed = ops.experts(normed, route(config, ops, normed, layer), layer)
         x = x.add(ops.all_reduce(mixed), alpha=config.residual_scale)
-    logits = ops.linear(ops.norm(ops.last(x), weights.model["norm"]), weights.model["head"])
+    return x
+
+
+def head(config: ModelConfig, ops: HeadOps, weights: Weights, x: Tensor) -> Tensor:
+    """The float32 logits [N, whole V] that follow hidden states [N, H]."""
+    logits = ops.linear(ops.norm(x, weights.model["norm"]), weights.model["head"])
     # The slice drops the rows that pad the vocabulary, so they can never be sampled.
     logits = ops.all_gather(logits)[:, : config.vocab_size]
     return _scaled(logits.float(), config.logit_scale)

@@ -18,7 +18,7 @@ from neuron_mixtral.model.attention import (
     split_finite,
 )
 from neuron_mixtral.model.codecs import Matrix
-from neuron_mixtral.model.decoder import Routing, forward
+from neuron_mixtral.model.decoder import Routing, forward, head
 from neuron_mixtral.model.experts import Method, Stacks, joined, mix_experts, top_k
 from neuron_mixtral.model.rotary import rotate
 from neuron_mixtral.model.sharding import Layout
@@ -58,19 +58,44 @@ class LocalPrimitives:
         return x
 
 
-class StaticOps:
+class PlainOps:
+    """What needs no step: enough to turn hidden states into logits."""
+
+    def __init__(
+        self, layout: Layout, primitives: Primitives, tensors: Mapping[str, Tensor]
+    ) -> None:
+        self.layout, self.config, self.primitives = layout, layout.config, primitives
+        self.tensors = tensors  # weights and cache
+        self.weights = Weights.gather(layout.table, tensors, lambda n: Matrix.named(tensors, n))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return head(self.config, self, self.weights, hidden)
+
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        wide = x.float()
+        mean_square = (wide * wide).sum(-1, keepdim=True) * (1 / x.shape[-1])
+        return (wide * torch.rsqrt(mean_square + self.config.norm_eps)).to(x.dtype) * weight
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return matrix.apply(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self.primitives.all_gather(x)
+
+
+class StaticOps(PlainOps):
     """One step whose shapes do not depend on any value, so that it can be traced."""
 
     def __init__(
         self,
         layout: Layout,
         primitives: Primitives,
-        tensors: Mapping[str, Tensor],  # weights and cache
+        tensors: Mapping[str, Tensor],
         inputs: Inputs,
         method: Method,
     ) -> None:
-        self.layout, self.config, self.primitives = layout, layout.config, primitives
-        self.tensors, self.inputs, self.method = tensors, inputs, method
+        super().__init__(layout, primitives, tensors)
+        self.inputs, self.method = inputs, method
         self.rotary = tensors["rotary"].index_select(0, inputs.positions)
         self.new_cache: dict[str, Tensor] = {}
 
@@ -86,21 +111,13 @@ class StaticOps:
             prompt = PromptLane(positions, inputs.owners, inputs.prompt_pages, *paging)
             self.lanes.append((slice(count, None), prompt))
 
-    def run(self) -> Tensor:
-        tensors = self.tensors
-        weights = Weights.gather(self.layout.table, tensors, lambda n: Matrix.named(tensors, n))
-        return forward(self.config, self, weights)
+    def run(self) -> tuple[Tensor, Tensor]:
+        """Every token's hidden state, and the logits after each row's last."""
+        hidden = forward(self.config, self, self.weights)
+        return hidden, self.logits(self._last(hidden))
 
     def embed(self, table: Tensor) -> Tensor:
         return table.index_select(0, self.inputs.tokens)
-
-    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        wide = x.float()
-        mean_square = (wide * wide).sum(-1, keepdim=True) * (1 / x.shape[-1])
-        return (wide * torch.rsqrt(mean_square + self.config.norm_eps)).to(x.dtype) * weight
-
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return matrix.apply(x)
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         tokens, heads, kv_heads = len(qkv), self.layout.heads, self.layout.kv_heads
@@ -147,7 +164,7 @@ class StaticOps:
     def routed(self, x: Tensor, routing: Routing, stacks: Stacks) -> Tensor:
         return mix_experts(x, routing, stacks, self.method, self.primitives)
 
-    def last(self, x: Tensor) -> Tensor:
+    def _last(self, x: Tensor) -> Tensor:
         inputs, count = self.inputs, self.decoding
         rows = [x[:count]] if count else []
         if len(inputs.owners):
@@ -160,6 +177,3 @@ class StaticOps:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.primitives.all_reduce(x)
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        return self.primitives.all_gather(x)

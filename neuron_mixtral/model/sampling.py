@@ -1,5 +1,6 @@
 """Sampling inside the graph: no sort, no random numbers, and no limit on candidates."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,35 +18,84 @@ UNDERFLOW = 104.0
 BISECTIONS = 32
 
 
-def sample(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-    """Draw from logits [B, V]: the tokens [B], and their log-probabilities under the model.
+class Logits:
+    """Logits [B, V], laid out as [B, LANES, V / LANES] with each row's best token at 0."""
 
-    `settings` [B, 5] has each row's `Draw`.
-    The filters apply in transformers' order: temperature, top-k, top-p, min-p.
-    """
-    batch, vocab = logits.shape
-    draws: Any = Draw._make(settings[:, :, None, None].unbind(1))  # each field is [B, 1, 1]
-    padding = logits.new_full((batch, -vocab % LANES), ABSENT)
-    x = (torch.cat([logits, padding], dim=-1) if vocab % LANES else logits).reshape(
-        batch, LANES, -1
-    )
-    x = x - x.amax((1, 2), keepdim=True)  # [B, LANES, V / LANES], with the best token at 0
-    index = int_range(x.shape[2], x) + int_range(LANES, x)[:, None] * x.shape[2]
+    def __init__(self, logits: Tensor) -> None:
+        batch, self.vocab = logits.shape
+        if padding := -self.vocab % LANES:
+            logits = torch.cat([logits, logits.new_full((batch, padding), ABSENT)], dim=-1)
+        x = logits.reshape(batch, LANES, -1)
+        self.x = x - x.amax((1, 2), keepdim=True)
+        self.index = int_range(x.shape[2], x) + int_range(LANES, x)[:, None] * x.shape[2]
 
-    temperature = draws.temperature.clamp(min=1e-6)
-    lowest = torch.where(index < vocab, x, 0.0).amin((1, 2), keepdim=True)
-    floor = torch.maximum(lowest, -UNDERFLOW * temperature)
-    mass = (x / temperature).clamp(min=-2 * UNDERFLOW).exp()  # relative to the best token's
+    def draw(self, settings: Tensor, typical_p: Tensor | None = None) -> Tensor:
+        """A token for each row. `settings` [B, 5] has each row's `Draw`.
 
-    cut = _threshold(x, torch.ones_like(x), draws.top_k, floor)
-    mass = torch.where((x >= cut) | (draws.top_k == 0), mass, 0.0)
-    cut = _threshold(x, mass, draws.top_p * _total(mass), floor)
-    mass = torch.where(((x >= cut) | (draws.top_p == 1)) & (mass >= draws.min_p), mass, 0.0)
+        The filters apply in transformers' order: temperature, top-k, top-p, min-p, typical.
+        """
+        x = self.x
+        draws: Any = Draw._make(settings[:, :, None, None].unbind(1))  # each field is [B, 1, 1]
+        temperature = draws.temperature.clamp(min=1e-6)
+        lowest = torch.where(x > ABSENT / 2, x, 0.0).amin((1, 2), keepdim=True)
+        floor = torch.maximum(lowest, -UNDERFLOW * temperature)
+        scaled = (x / temperature).clamp(min=-2 * UNDERFLOW)
+        mass = scaled.exp()  # relative to the best token's
 
-    greedy = torch.where(x == 0, index, vocab - 1).amin((1, 2), keepdim=True)
-    tokens = torch.where(draws.temperature > 0, _invert_cdf(mass, draws.uniform), greedy)
-    logprobs = _total(torch.where(index == tokens, x, 0.0)) - _total(x.exp()).log()
-    return tokens.reshape(batch), logprobs.reshape(batch)
+        cut = _threshold(x, torch.ones_like(x), draws.top_k, floor)
+        mass = torch.where((x >= cut) | (draws.top_k == 0), mass, 0.0)
+        cut = _threshold(x, mass, draws.top_p * _total(mass), floor)
+        mass = torch.where(((x >= cut) | (draws.top_p == 1)) & (mass >= draws.min_p), mass, 0.0)
+        if typical_p is not None:
+            mass = _typical(scaled, mass, typical_p[:, None, None])
+        drawn = _invert_cdf(mass, draws.uniform)
+        return torch.where(draws.temperature > 0, drawn, self._first(x == 0)).reshape(-1)
+
+    def logprobs(self, tokens: Tensor) -> Tensor:
+        chosen = _total(torch.where(self.index == tokens[:, None, None], self.x, 0.0))
+        return (chosen - self._log_total).reshape(-1)
+
+    def likeliest(self, count: int) -> tuple[Tensor, Tensor]:
+        """Tokens and their log-probabilities, each [B, count]. Ties go to the lower id."""
+        x, tokens, tops = self.x, [], []
+        for _ in range(count):
+            tops.append(x.amax((1, 2), keepdim=True))
+            tokens.append(self._first(x == tops[-1]))
+            x = torch.where(self.index == tokens[-1], ABSENT, x)
+        return torch.cat(tokens, 1)[..., 0], (torch.cat(tops, 1) - self._log_total)[..., 0]
+
+    @cached_property
+    def _log_total(self) -> Tensor:
+        return _total(self.x.exp()).log()
+
+    def _first(self, where: Tensor) -> Tensor:
+        """With NaN logits it holds nowhere, and the id must still be in range."""
+        return torch.where(where, self.index, self.vocab - 1).amin((1, 2), keepdim=True)
+
+
+def penalised(logits: Any, seen: Any, offsets: Any, penalty: Any, where: Any = torch.where) -> Any:
+    """After transformers' repetition penalty, and a `History`'s offsets. Also for NumPy."""
+    return where(seen, where(logits > 0, logits / penalty, logits * penalty), logits) + offsets
+
+
+def masked(logits: Tensor, halves: Tensor) -> Tensor:
+    """Without the tokens whose bit is 0. `halves` [B, V / 16] has 16 bits in each int32, so that
+    no value is rounded, whatever type the hardware compares it in."""
+    place = int_range(16, halves)
+    bits = torch.ones_like(place)
+    for power in 1, 2, 4, 8:  # 2 ** place, since a graph has no shift and no table of constants
+        bits = torch.where(place & power != 0, bits * 2**power, bits)
+    is_allowed = (halves[:, :, None] & bits != 0).reshape(len(halves), -1)
+    return torch.where(is_allowed[:, : logits.shape[1]], logits, ABSENT)
+
+
+def _typical(scaled: Tensor, mass: Tensor, typical_p: Tensor) -> Tensor:
+    """Keeps the tokens whose surprise is nearest the entropy, up to `typical_p` of the mass."""
+    total = _total(mass)
+    nearness = -(scaled - _total(mass * scaled) / total).abs()
+    floor = torch.where(mass > 0, nearness, 0.0).amin((1, 2), keepdim=True)
+    cut = _threshold(nearness, mass, typical_p * total, floor)
+    return torch.where((nearness >= cut) | (typical_p == 1), mass, 0.0)
 
 
 def _total(x: Tensor) -> Tensor:

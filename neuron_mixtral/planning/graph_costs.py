@@ -25,7 +25,7 @@ def step_cost(layout: Layout, bucket: Bucket, graph: Graph, cells_read: int) -> 
     It needs the arithmetic of chosen experts only, with a chunk that sees nothing but itself.
     """
     stored = {name for name in graph.inputs if name.partition(".")[0] in ("layers", *layout.table)}
-    transferred = {*graph.inputs, *graph.outputs} - stored - {"logits"}
+    transferred = {*graph.inputs, *graph.outputs} - stored - {"logits", "hidden"}
     width = bucket.prompt.width
     pairs = (cells_read - bucket.prompt.context) + width * (width + 1) // 2
     return StepCost(

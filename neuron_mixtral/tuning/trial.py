@@ -44,7 +44,7 @@ def try_form(
 ) -> Result:
     design: Design = design_for(host, layout, vars(layout.settings), None)
     try:
-        design, graphs, _, fallbacks = build(
+        design, graphs, _, fallbacks, _ = build(
             design, cache, Compiler.find(host.chip, flags), None, NARROWING
         )
     except Refused as refusal:

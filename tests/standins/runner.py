@@ -15,7 +15,7 @@ EOS = 0
 
 
 class InstantRunner:
-    overlaps = True
+    overlaps = draws = True
 
     def __init__(self):
         self.steps = []
@@ -23,6 +23,9 @@ class InstantRunner:
     def launch(self, step):
         self.steps.append(step)
         return lambda: [Sampled(1000, -1.0)] * len(step.rows)
+
+    def pick(self, queries):
+        return lambda: [Sampled(1000, -1.0)] * len(queries)
 
 
 def shape_of(batch_size, max_length, window=None, **others):
@@ -36,15 +39,18 @@ def prices_of(buckets):
     return {b: 200 + b.tokens + (b.decode.context + b.prompt.context) / 100 for b in buckets}
 
 
-def make_engine(runner, shape, batching="continuous", window=None, buckets="default"):
+def make_engine(
+    runner, shape, batching="continuous", window=None, buckets="default", speculation=None
+):
     buckets = bucket_list(shape, window) if buckets == "default" else buckets
     prices = prices_of(buckets) if buckets else None
-    return Engine(runner, Scheduler(ADMISSIONS[batching], PagePool(shape, window), shape, prices))
+    scheduler = Scheduler(ADMISSIONS[batching], PagePool(shape, window), shape, prices)
+    return Engine(runner, scheduler, 32000, speculation and speculation(prices))
 
 
-def submit(engine, prompt, count, max_length=100_000, **settings):
+def submit(engine, prompt, count, max_length=100_000, constraint=None, **settings):
     params = SamplingParams(max_new_tokens=count, **settings)
-    request = Request(Sequence(prompt, params, {EOS: "eos"}, max_length), None)
+    request = Request(Sequence(prompt, params, {EOS: "eos"}, max_length), None, constraint)
     engine.add(request)
     return request
 

@@ -13,13 +13,14 @@ from torch import Tensor
 from neuron_mixtral.backends.cpu import attention, kernels
 from neuron_mixtral.backends.cpu.compute_thread import on_compute_thread
 from neuron_mixtral.backends.cpu.simd import PANEL
+from neuron_mixtral.backends.exact import ExactRunner
 from neuron_mixtral.backends.memory import return_freed_memory
 from neuron_mixtral.backends.packing import Addresses
 from neuron_mixtral.backends.weights import Shards
 from neuron_mixtral.core.graph import TensorSpec
 from neuron_mixtral.core.settings import ceil_div
-from neuron_mixtral.core.step import Row, Sampled, Step
-from neuron_mixtral.model.decoder import Routing, forward
+from neuron_mixtral.core.step import Row, Step
+from neuron_mixtral.model.decoder import Routing, forward, head
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.model.weights import Roles, Weights
 from neuron_mixtral.model.window import window_start
@@ -76,9 +77,11 @@ def _fill(panels: np.ndarray, weight: Tensor) -> None:
         target[:, whole, :rest] = stack[:, whole * PANEL :]
 
 
-class CpuRunner:
-    overlaps = False
+def _compute(work: Callable[[], Tensor]) -> Tensor:
+    return on_compute_thread(torch.inference_mode()(work))
 
+
+class CpuRunner(ExactRunner):
     def __init__(self, layout: Layout, shards: Shards) -> None:
         self.config, self.page_size = layout.config, layout.settings.page_size
         matrices = {  # scales are laid out as a matrix with one input
@@ -118,15 +121,16 @@ class CpuRunner:
         value_rows = blocks * ceil_div(head_dim, PANEL) * PANEL
         self.keys = _untouched((layers, blocks, head_dim, PANEL), _STORED[stored])
         self.values = _untouched((layers, value_rows, 1, PANEL), _STORED[stored])
-        self.launch(Step([Row(0, 0, [0], pages=(0,))], [], None))  # compiles the kernels
+        # This compiles the kernels.
+        self.launch(Step([Row(0, 0, [0], pages=(0,), wants_logits=True)], [], None))
 
-    def launch(self, step: Step) -> Callable[[], list[Sampled | np.ndarray]]:
-        logits = on_compute_thread(lambda: self._logits(step.rows))
-        return lambda: list(logits)
+    def _forward(self, step: Step) -> tuple[Tensor, list[int]]:
+        self._ops = ops = KernelOps(self, step.rows)
+        hidden = _compute(lambda: forward(self.config, ops, self.weights))
+        return hidden, ops.addresses.token_bounds[:-1].tolist()
 
-    @torch.inference_mode()
-    def _logits(self, rows: list[Row]) -> np.ndarray:
-        return forward(self.config, KernelOps(self, rows), self.weights).numpy()
+    def _head(self, hidden: Tensor, places: list[int]) -> np.ndarray:
+        return _compute(lambda: head(self.config, self._ops, self.weights, hidden[places])).numpy()
 
     def close(self) -> None:
         del self.weights, self.keys, self.values
@@ -179,9 +183,6 @@ class KernelOps:
         stacks = *layer["gate"][:2], *layer["up"][:2], *layer["down"][:2]
         routed = x.numpy(), ids.numpy(), weights.numpy(), self.config.experts
         return torch.from_numpy(kernels.mix_experts(*routed, *stacks))
-
-    def last(self, x: Tensor) -> Tensor:
-        return x.index_select(0, torch.from_numpy(self.addresses.token_bounds[1:] - 1))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x

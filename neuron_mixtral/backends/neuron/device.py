@@ -64,7 +64,7 @@ class _Loaded(NamedTuple):
 
 
 class NeuronDevice:
-    overlaps = True
+    overlaps, is_lazy = True, False
 
     def __init__(self, ranks: int) -> None:
         require_cores(ranks)
@@ -100,6 +100,11 @@ class NeuronDevice:
             self._lib.nrt_tensor_write(tensor, array.ctypes.data, 0, array.nbytes)
 
         self._threads.run(job)
+
+    def write_row(self, buffer: str, row: int, array: np.ndarray) -> None:
+        for tensors in self._tensors:
+            where = row * array.nbytes, array.nbytes
+            self._lib.nrt_tensor_write(tensors[buffer], array.ctypes.data, *where)
 
     def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:
         assert graph.neff is not None

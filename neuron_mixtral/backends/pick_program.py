@@ -1,0 +1,110 @@
+"""The small graph that answers `Query`s, from the hidden states that a step left on the device.
+
+A grammar's mask needs the token before it. Kept apart from the step, it is not needed until the
+step has ended, so the host makes masks while the device is busy.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from neuron_mixtral.backends.program import hidden_spec, kept_tokens, without_choices
+from neuron_mixtral.core.graph import Primitives, TensorSpec
+from neuron_mixtral.core.settings import Settings, ceil_div
+from neuron_mixtral.core.step import Draw
+from neuron_mixtral.model.attention import int_range
+from neuron_mixtral.model.ops import PlainOps
+from neuron_mixtral.model.sampling import Logits, masked, penalised
+from neuron_mixtral.model.sharding import Layout
+
+ALTERNATIVES = 20
+FEEDS, FETCHES = ("queries", "adjustments"), ("picked", "picked_logprobs")
+_FEW_ROWS, _MANY_ROWS = 4, 64
+
+
+class Integers(NamedTuple):
+    """The columns that "queries" begins with. The mask of allowed tokens follows them."""
+
+    place: Any  # in "hidden"
+    seat: Any  # in the tables "seen" and "offsets", whose last row stays zero
+    latest: Any  # the token whose entries in those tables have changed, or -1
+    given: Any  # or -1
+
+
+class Floats(NamedTuple):
+    """The columns that "adjustments" begins with. The `Draw` follows them."""
+
+    latest_offset: Any
+    repetition_penalty: Any
+    typical_p: Any
+
+
+def pick_programs(layout: Layout) -> list["PickProgram"]:
+    """Work grows with the rows, so a few queries get a graph of their own."""
+    settings = layout.settings
+    most = min(_MANY_ROWS, max(settings.max_running, settings.chunk_size))
+    sizes = [_FEW_ROWS, most] if most > 4 * _FEW_ROWS else [most]
+    own = without_choices(layout).settings  # and it reads no page
+    own = replace(own, cache_tokens=Settings.cache_tokens, page_size=Settings.page_size)
+    shared = settings.max_running, kept_tokens(settings)
+    return [PickProgram(Layout(layout.config, own), rows, *shared) for rows in sizes]
+
+
+@dataclass(frozen=True)
+class PickProgram:
+    layout: Layout
+    rows: int
+    seats: int
+    kept: int
+
+    @property
+    def name(self) -> str:
+        return f"pick-{self.rows}"
+
+    @property
+    def ranks(self) -> int:
+        return self.layout.ranks
+
+    def inputs(self) -> dict[str, TensorSpec]:
+        vocab = self.layout.config.vocab_size
+        integers = len(Integers._fields) + 2 * ceil_div(vocab, 32)
+        return {
+            "queries": TensorSpec((self.rows, integers), "int32"),
+            "adjustments": TensorSpec((self.rows, len(Floats._fields + Draw._fields)), "float32"),
+            "seen": TensorSpec((self.seats + 1, vocab), "bfloat16"),
+            "offsets": TensorSpec((self.seats + 1, vocab), "float32"),
+            **hidden_spec(self.layout, self.kept),
+            **self.layout.weight_specs(),
+        }
+
+    def __call__(self, primitives: Primitives, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Column 0 of each fetch is the token that was drawn or given. The likeliest follow it."""
+        asked, mask = _columns(Integers, tensors["queries"])
+        settings, draws = _columns(Floats, tensors["adjustments"])
+        hidden = tensors["hidden"].index_select(0, asked.place)
+        logits = PlainOps(self.layout, primitives, tensors).logits(hidden)
+
+        is_latest = int_range(logits.shape[1], logits) == asked.latest[:, None]
+        seen, offsets = (tensors[name].index_select(0, asked.seat) for name in ("seen", "offsets"))
+        seen = torch.where(is_latest, 1.0, seen)
+        offsets = torch.where(is_latest, settings.latest_offset[:, None], offsets)
+        adjusted = penalised(logits, seen > 0, offsets, settings.repetition_penalty[:, None])
+        drawn = Logits(masked(adjusted, mask)).draw(draws, settings.typical_p)
+
+        own, tokens = Logits(logits), torch.where(asked.given < 0, drawn, asked.given)
+        best, best_logprobs = own.likeliest(min(ALTERNATIVES, own.vocab))
+        return {
+            "picked": torch.cat([tokens[:, None], best], dim=1),
+            "picked_logprobs": torch.cat([own.logprobs(tokens)[:, None], best_logprobs], dim=1),
+            "logits": logits,
+            "seen": primitives.scatter(tensors["seen"], asked.seat, seen),
+            "offsets": primitives.scatter(tensors["offsets"], asked.seat, offsets),
+        }
+
+
+def _columns(record: Any, table: Tensor) -> tuple[Any, Tensor]:
+    count = len(record._fields)
+    return record._make(table[:, :count].unbind(1)), table[:, count:]

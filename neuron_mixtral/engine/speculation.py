@@ -1,0 +1,120 @@
+"""Decides, step by step, whether drafts are worth their price, and which.
+
+A draft is only ever compared with the token that plain decoding draws, so no choice made here can
+change an answer.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
+
+from neuron_mixtral.batching.scheduler import Plan
+from neuron_mixtral.batching.sequence import Sequence
+from neuron_mixtral.core.step import Bucket
+from neuron_mixtral.engine.drafts import Draft, Drafter, Lookup
+
+_MOST_EVIDENCE = 12
+_MEMORY = 0.97  # what is kept of a rate at each new observation
+_MARGIN = 1.05  # drafting must promise this much, since prices are modelled
+# A drafting step cannot overlap the host's work, and needs a pick graph. This is an assumption.
+_ROUND_SECONDS = 0.003
+
+
+class Offer(NamedTuple):
+    """A way to run some rows with drafts."""
+
+    bucket: Bucket | None
+    drafts: int  # that it has room for
+    price: float  # as a multiple of the same rows' plain step
+
+
+class Prices(Protocol):
+    def offers(self, rows: int, cells: int, drafts: int) -> Iterator[Offer]:
+        """For rows that read so many cells, and have up to so many drafts."""
+        ...
+
+
+class GraphPrices(NamedTuple):
+    seconds: Mapping[Bucket, float]
+
+    def offers(self, rows: int, cells: int, drafts: int) -> Iterator[Offer]:
+        priced = self.seconds.items()
+        plain = min((s for bucket, s in priced if bucket.decode.holds(rows, cells)), default=0)
+        for bucket, seconds in priced if plain else ():
+            if bucket.prompt.holds(rows, cells) and bucket.prompt.width > rows:
+                yield Offer(bucket, bucket.prompt.width - rows, (seconds + _ROUND_SECONDS) / plain)
+
+
+class ExactPrices(NamedTuple):
+    of_tokens: Callable[[int], float]
+
+    def offers(self, rows: int, cells: int, drafts: int) -> Iterator[Offer]:
+        plain = self.of_tokens(rows)
+        for count in range(1, drafts + 1):
+            yield Offer(None, count, self.of_tokens(rows + count) / plain)
+
+
+class _Guess(NamedTuple):
+    drafter: Drafter
+    position: int  # of the draft's first token
+    draft: Draft
+
+
+class Speculation:
+    def __init__(
+        self, most: int, prices: Prices, page_size: int, drafter: Callable[[], Drafter] = Lookup
+    ) -> None:
+        self._most, self._prices, self._page_size, self._drafter = most, prices, page_size, drafter
+        self._guesses: WeakKeyDictionary[Sequence, _Guess] = WeakKeyDictionary()
+        # How often a draft with each evidence has been right of late. They start from a guess.
+        self.rates = [evidence / (evidence + 3) for evidence in range(_MOST_EVIDENCE + 1)]
+
+    def add_drafts(self, plan: Plan) -> Plan:
+        """For a plan that only decodes. It comes back as it is, unless drafts would pay."""
+        rows = len(plan.decoding)
+        cells = self._page_size * sum(len(sequence.pages) for sequence in plan.decoding)
+        if not any(self._prices.offers(rows, cells, 1)):
+            return plan
+        # Each draft token, with the chance that it and those before it are right.
+        ranked = sorted(
+            (item for sequence in plan.decoding for item in self._chances(sequence)),
+            key=lambda item: -item[0],
+        )
+        expected = [float(rows)]  # tokens, with so many of the drafts
+        for chance, *_ in ranked:
+            expected.append(expected[-1] + chance)
+        best, best_rate = None, rows * _MARGIN
+        for offer in self._prices.offers(rows, cells, len(ranked)):
+            if (rate := expected[min(offer.drafts, len(ranked))] / offer.price) > best_rate:
+                best, best_rate = offer, rate
+        if best is None or not ranked:
+            return plan
+        drafts: dict[Sequence, list[int]] = {}
+        for _, sequence, token in ranked[: best.drafts]:
+            drafts.setdefault(sequence, []).append(token)
+        return plan._replace(bucket=best.bucket, drafts=drafts)
+
+    def _chances(self, sequence: Sequence) -> Iterator[tuple[float, Sequence, int]]:
+        draft, chance = self._draft(sequence), 1.0
+        for index, token in enumerate(draft.tokens):
+            chance *= self.rates[min(draft.evidence + index, _MOST_EVIDENCE)]
+            yield chance, sequence, token
+
+    def _draft(self, sequence: Sequence) -> Draft:
+        """The last guess is marked against what came, whether or not it was run. So the rates stay
+        fresh while nothing is drafted."""
+        text = sequence.tokens
+        drafter, position, draft = self._guesses.get(sequence) or (self._drafter(), 0, Draft([]))
+        if position < len(text):
+            for index, guess in enumerate(draft.tokens[: len(text) - position]):
+                kind, is_right = (
+                    min(draft.evidence + index, _MOST_EVIDENCE),
+                    guess == text[position + index],
+                )
+                self.rates[kind] += (1 - _MEMORY) * (is_right - self.rates[kind])
+                if not is_right:
+                    break
+            # The answer's last token is drawn, and never computed.
+            draft = drafter.propose(text, min(self._most, sequence.max_tokens - len(text) - 1))
+            self._guesses[sequence] = _Guess(drafter, len(text), draft)
+        return draft
