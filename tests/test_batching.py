@@ -4,7 +4,9 @@ import math
 import random
 import zlib
 from collections import Counter
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -17,6 +19,8 @@ from neuron_mixtral.batching.admission import ADMISSIONS
 from neuron_mixtral.batching.buckets import Typical, bucket_list
 from neuron_mixtral.core.completion import Piece
 from neuron_mixtral.core.step import PENDING, Bucket, Lane, Sampled
+from neuron_mixtral.engine.drafts import Draft
+from neuron_mixtral.engine.speculation import ExactPrices, GraphPrices, Speculation
 from neuron_mixtral.model.attention import DecodeLane, PromptLane, SlotLane
 from tests.standins.runner import EOS, InstantRunner, drain, make_engine, shape_of, submit
 
@@ -28,10 +32,45 @@ def next_token(visible):
     return zlib.crc32(bytes(visible)) % 11
 
 
-def solo_answer(prompt, count, window, max_length):
+class NoRepeats:
+    """A `Constraint` under which no token of an answer follows itself."""
+
+    last = None
+
+    def allowed(self):
+        return None if self.last is None else np.array([~(1 << self.last)], np.int32)
+
+    def accept(self, token):
+        self.last = token
+
+
+class Guesser:
+    """A `Drafter` whose every token is right with some chance, for an unconstrained answer."""
+
+    def __init__(self, window, chance):
+        self.window, self.chance = window, chance
+
+    def propose(self, text, most):
+        tokens, generator = list(text), random.Random(len(text))
+        for _ in range(most):
+            right = next_token(tokens[-(self.window or MAX_LENGTH) :])
+            wrong = generator.choice([(right + 2) % 11, POISON])
+            tokens.append(right if generator.random() < self.chance else wrong)
+        return Draft(tokens[len(text) :])
+
+
+class Eager(Speculation):
+    """Never learns that its drafts are bad."""
+
+    rates = property(lambda self: [1.0] * 13, lambda self, _: None)
+
+
+def solo_answer(prompt, count, window, max_length, is_constrained):
     tokens = list(prompt)
     while len(tokens) < min(len(prompt) + count, max_length):
-        tokens.append(next_token(tokens[-(window or max_length) :]))
+        token = next_token(tokens[-(window or max_length) :])
+        is_repeat = is_constrained and len(tokens) > len(prompt) and token == tokens[-1]
+        tokens.append((token + is_repeat) % 11)
         if tokens[-1] == EOS:
             break
     return tokens[len(prompt) :]
@@ -43,7 +82,7 @@ class HashDevice:
     def __init__(self, shape, window, overlaps):
         self.shape, self.window, self.overlaps = shape, window, overlaps
         self.cells = [(-1, 255)] * (shape.pages * shape.page_size + 1)
-        self.pool = None
+        self.pool, self.draws = None, True
 
     def launch(self, step):
         decoding = [
@@ -53,14 +92,23 @@ class HashDevice:
         step, size = step._replace(decoding=decoding), self.shape.page_size
         bucket = step.bucket or packing.exact_bucket(step, size)
         assert len({row.id for row in step.rows}) == len(step.rows)
-        assert sum(len(row.tokens) for row in step.prompts) <= self.shape.chunk_size
+        if not self.shape.speculate:
+            assert sum(len(row.tokens) for row in step.prompts) <= self.shape.chunk_size
         inputs = unpack(torch.from_numpy(packing.pack_step(step, bucket, self.shape)), bucket, size)
         fresh = list(zip(inputs.positions.tolist(), inputs.tokens.tolist(), strict=True))
-        results = []
-        for place, row in zip(packing.places(step, bucket, self.shape), step.rows, strict=True):
-            seen = sorted(self._seen(inputs, bucket.decode.batch, place, fresh))
-            logprob = math.nan if POISON in row.tokens else -1.0
-            results.append(Sampled(next_token(token for _, token in seen), logprob))
+        firsts = packing.token_places(step, bucket, packing.places(step, bucket, self.shape))
+        seen = partial(self._seen, inputs, bucket.decode.batch, fresh, self.cells[:])
+
+        def after(index, offset):
+            token = next_token(token for _, token in sorted(seen(firsts[index] + offset)))
+            is_damaged = POISON in step.rows[index].tokens[: offset + 1]
+            return Sampled(token, math.nan if is_damaged else -float(token))
+
+        lasts = [a + len(row.tokens) - 1 for a, row in zip(firsts, step.rows, strict=True)]
+        listed_lasts = inputs.last[: len(step.prompts)] + bucket.decode.batch
+        assert listed_lasts.tolist() == lasts[len(decoding) :]
+        self.after, self.rows = after, step.rows
+        results = [after(index, len(row.tokens) - 1) for index, row in enumerate(step.rows)]
 
         written = [cell for cell in inputs.cells.tolist() if cell < len(self.cells) - 1]
         assert len(set(written)) == len(written) == sum(len(row.tokens) for row in step.rows)
@@ -72,7 +120,19 @@ class HashDevice:
         self.drawn = {row.id: result for row, result in zip(step.rows, results, strict=True)}
         return lambda: results
 
-    def _seen(self, inputs, count, place, fresh):
+    def pick(self, queries):
+        """A mask rules out one token, which then gives way to the next."""
+        answers = []
+        for query in queries:
+            token, logprob, _ = self.after(query.row, query.offset)
+            if query.allowed is not None and not query.allowed[0] >> token & 1:
+                token = (token + 1) % 11
+            answers.append(Sampled(token, logprob))
+            if query.given is None:
+                self.drawn[self.rows[query.row].id] = answers[-1]
+        return lambda: answers
+
+    def _seen(self, inputs, count, fresh, cells, place):
         paging = self.shape.page_size, self.window
         if place < count:
             kind = SlotLane if self.shape.whole_slots else DecodeLane
@@ -81,11 +141,11 @@ class HashDevice:
             cached, own = lane.visible[:, 0, 0] & owns[:, None], [fresh[place]]
         else:
             lane = PromptLane(inputs.positions[count:], inputs.owners, inputs.prompt_pages, *paging)
-            last = inputs.last[place - count]
+            last = place - count
             cached = lane.sees_cached[last].reshape(-1, paging[0])
             own = [fresh[count + at] for at in lane.sees_fresh[last].nonzero().flatten().tolist()]
         ids = lane.pages.ids.tolist()
-        return own + [self.cells[ids[at] * paging[0] + i] for at, i in cached.nonzero().tolist()]
+        return own + [cells[ids[at] * paging[0] + i] for at, i in cached.nonzero().tolist()]
 
 
 def graphs_of(kind, shape, window):
@@ -106,15 +166,24 @@ class Traffic(RuleBasedStateMachine):
         cache_tokens=st.sampled_from([12, 30, 44, 200]),
         graphs=st.sampled_from(["exact", "default", "planned", "apart"]),
         overlaps=st.booleans(),
+        right=st.sampled_from([None, None, 0, 0.6, 1]),  # the chance that a draft is
     )
-    def start(self, batching, window, graphs, overlaps, **sizes):
-        shape = shape_of((1, 4), (6, MAX_LENGTH), **sizes)
+    def start(self, batching, window, graphs, overlaps, right, **sizes):
+        shape = shape_of((1, 4), (6, MAX_LENGTH), speculate=0 if right is None else 3, **sizes)
         device = HashDevice(shape, window, overlaps)
-        self.engine = make_engine(device, shape, batching, window, graphs_of(graphs, shape, window))
+
+        def speculation(prices):
+            prices = GraphPrices(prices) if prices else ExactPrices(lambda tokens: 10 + tokens)
+            return shape.speculate and Eager(
+                3, prices, shape.page_size, lambda: Guesser(window, right)
+            )
+
+        buckets = graphs_of(graphs, shape, window)
+        self.engine = make_engine(device, shape, batching, window, buckets, speculation)
         self.scheduler = self.engine.scheduler
         self.pool = device.pool = self.scheduler.pool
         self.window, self.live, self.history = window, {}, [[]]
-        self.oldest, self.steps_stalled = None, 0
+        self.oldest, self.steps_stalled, self.scored = None, 0, set()
 
     @rule(
         data=st.data(),
@@ -122,17 +191,22 @@ class Traffic(RuleBasedStateMachine):
         count=st.integers(1, 12),
         copies=st.integers(1, 3),
         salt=st.sampled_from([None, None, "other"]),
+        extra=st.sampled_from([None, None, "constraint", "scores"]),
     )
-    def submit(self, data, tail, count, copies, salt):
+    def submit(self, data, tail, count, copies, salt, extra):
         earlier = data.draw(st.sampled_from(self.history))  # so that prefixes are shared
         limit = min(MAX_LENGTH, (self.pool.longest or MAX_LENGTH) + 1)
         prompt = (earlier[: len(earlier) - data.draw(st.integers(0, 3))] + tail)[: limit - 1]
         self.history.append(prompt)
         for _ in range(copies):
-            request = submit(self.engine, prompt, count, MAX_LENGTH, cache_salt=salt)
+            constraint = NoRepeats() if extra == "constraint" else None
+            settings = {"cache_salt": salt, "prompt_logprobs": extra == "scores"}
+            request = submit(self.engine, prompt, count, MAX_LENGTH, constraint, **settings)
             is_damaged = POISON in prompt
             self.live[request] = (
-                None if is_damaged else solo_answer(prompt, count, self.window, limit)
+                None
+                if is_damaged
+                else solo_answer(prompt, count, self.window, limit, bool(constraint))
             )
 
     @rule(times=st.integers(1, 8))
@@ -142,6 +216,7 @@ class Traffic(RuleBasedStateMachine):
                 expected = self.live[request]  # so nothing comes after an end or a cancel
                 assert isinstance(event, Piece) == (expected is not None)
                 if expected:
+                    self._check_scores(request, event)
                     assert event.token_id == expected.pop(0)
                     assert (event.finish_reason is None) == bool(expected)
                 if not expected:
@@ -149,6 +224,15 @@ class Traffic(RuleBasedStateMachine):
                     self.history.append(request.sequence.tokens)
                     self.oldest = None  # a damaged step may send others back, once
             self._see_that_the_oldest_advances()
+
+    def _check_scores(self, request, piece):
+        prompt, window = request.prompt, self.window or MAX_LENGTH
+        if request.sequence.params.prompt_logprobs and request not in self.scored:
+            self.scored.add(request)
+            scores = [-next_token(prompt[:end][-window:]) for end in range(1, len(prompt))]
+            assert piece.prompt_logprobs == [None, *scores]
+        else:
+            assert piece.prompt_logprobs is None
 
     def _see_that_the_oldest_advances(self):
         sequence = next((request.sequence for request in self.live), None)
@@ -258,10 +342,7 @@ def test_the_answers_of_one_prompt_compute_it_once_and_share_its_pages(batching)
     assert [each.sequence.num_cached for each in requests] == [0] + [320] * 7
     assert engine.stats()["computed_tokens"] == 330 + 7 * 10 + 8 * 9
     assert max(len(step.decoding) for step in runner.steps) == 8
-    assert (
-        len({page for step in runner.steps for row in step.rows for page in row.pages})
-        == 20 + 8 * 2
-    )
+    assert len({row.pages[:20] for step in runner.steps for row in step.decoding}) == 1
 
 
 def test_free_pages_are_evicted_least_recently_used_first():

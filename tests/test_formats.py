@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from neuron_mixtral import NeuronMixtral, SamplingParams
+from neuron_mixtral import NeuronMixtral, NeuronMixtralError, SamplingParams
 from neuron_mixtral.compat import MixtralForSampling
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.graphs import compile_all
@@ -67,6 +67,18 @@ def test_format_1_gives_the_answers_that_it_gave(sdk, stored, name, backend, bat
         assert (found.token_ids, found.text) == (expected["token_ids"], expected["text"])
         assert found.logprobs == pytest.approx(expected["logprobs"], abs=tolerance)
     assert sdk() == []
+
+
+def test_format_1_keeps_its_penalties_and_names_what_it_lacks(stored):
+    saved, [prompt] = models.trained_model(stored / "checkpoint"), models.prompts(9)
+    asked, options = {"max_new_tokens": 9, "repetition_penalty": 2.0}, {"weights": saved.path}
+    with NeuronMixtral.from_pretrained(stored / "no-weights", backend="sim", **options) as model:
+        expected = saved.reference.generate(torch.tensor([prompt]), **asked)[0, 9:].tolist()
+        assert model.generate(prompt, **asked).token_ids == expected
+        with pytest.raises(NeuronMixtralError, match=r"prompt_logprobs.*compile again"):
+            model.generate(prompt, prompt_logprobs=True)
+    with pytest.raises(NeuronMixtralError, match=r"speculate.*compile again"):
+        NeuronMixtral.from_pretrained(stored / "no-weights", backend="sim", speculate=2, **options)
 
 
 def test_format_1_serves_compat_and_plan(stored):

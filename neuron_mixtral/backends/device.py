@@ -25,7 +25,7 @@ class Device(Protocol):
         ...
 
     def write_row(self, buffer: str, row: int, array: np.ndarray) -> None:
-        """One entry along the first axis, on every rank. No running graph may use the buffer."""
+        """One entry along the first axis, on every rank. No graph may be running."""
         ...
 
     def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:

@@ -48,6 +48,7 @@ class DevicePicker:
         self._no_seat = self._tables["seen"].shape[0] - 1
         # By serial, least recently used first: the seat, and the length that it is up to.
         self._seats: OrderedDict[int, tuple[int, int]] = OrderedDict()
+        self._unwritten: list[tuple[str, int, np.ndarray]] = []  # until the device is idle
 
     def warm_up(self) -> None:
         for graph in self._graphs.values():
@@ -85,11 +86,13 @@ class DevicePicker:
             seat, _ = self._seats.popitem(last=False)[1]
         if history.length - length > 1:
             for name, row in ("seen", history.seen), ("offsets", history.offsets):
-                self._device.write_row(name, seat, row.astype(numpy_dtype(self._tables[name])))
+                self._unwritten.append((name, seat, row.astype(numpy_dtype(self._tables[name]))))
         self._seats[history.serial] = seat, history.length
         return seat
 
     def _run(self, graph: Graph, feeds: list[np.ndarray], queries: list[Query]) -> list[Sampled]:
+        while self._unwritten:
+            self._device.write_row(*self._unwritten.pop())
         buffers = self._buffers[graph.name]
         named = {buffers[name]: array for name, array in zip(FEEDS, feeds, strict=True)}
         wait = self._device.execute(graph.name, named, [buffers[name] for name in FETCHES])

@@ -17,7 +17,7 @@ _MOST_EVIDENCE = 12
 _MEMORY = 0.97  # what is kept of a rate at each new observation
 _MARGIN = 1.05  # drafting must promise this much, since prices are modelled
 # A drafting step cannot overlap the host's work, and needs a pick graph. This is an assumption.
-_ROUND_SECONDS = 0.003
+ROUND_SECONDS = 0.003
 
 
 class Offer(NamedTuple):
@@ -42,7 +42,7 @@ class GraphPrices(NamedTuple):
         plain = min((s for bucket, s in priced if bucket.decode.holds(rows, cells)), default=0)
         for bucket, seconds in priced if plain else ():
             if bucket.prompt.holds(rows, cells) and bucket.prompt.width > rows:
-                yield Offer(bucket, bucket.prompt.width - rows, (seconds + _ROUND_SECONDS) / plain)
+                yield Offer(bucket, bucket.prompt.width - rows, (seconds + ROUND_SECONDS) / plain)
 
 
 class ExactPrices(NamedTuple):
