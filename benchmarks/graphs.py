@@ -1,14 +1,18 @@
-"""Modelled, not measured: what 8x7B's graphs make each of 8 cores do, and what padding wastes."""
+"""Modelled, not measured: what 8x7B's graphs make each of 8 cores do."""
 
 import tempfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workload import log_normal
+from benchmarks.published import MODELS
 from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.model.sharding import Layout
 from tests import commands, models
-from tests.standins.runner import InstantRunner, drain, make_engine, submit
+
+
+def layout_8x7b(**settings: Any) -> Layout:
+    return Layout(MODELS["Mixtral-8x7B"], Settings(tp_degree=8, **settings))
 
 
 def plan_8x7b(*flags: str) -> commands.Ran:
@@ -18,19 +22,6 @@ def plan_8x7b(*flags: str) -> commands.Ran:
 
 
 def run(_: Namespace) -> dict[str, Any]:
-    flags = "--batch-size", "1,8,32", "--chunk-size", "2048"
+    flags = "--batch-size", "1,8,32", "--chunk-size", "2016"
     print(plan_8x7b(*flags).out)
-    figures = {"graphs": plan_8x7b(*flags, "--json").records()[0]["graphs"]}
-    for median in (32, 256):
-        engine = make_engine(runner := InstantRunner(Settings()), Settings())
-        lengths = zip(log_normal(1000, median, limit=1500), log_normal(1000, 32, 1), strict=True)
-        for index, (prompt, answer) in enumerate(lengths):
-            submit(engine, [index + 1] * prompt, answer, 2048)
-        drain(engine)
-        for phase, is_wide in (("prefill", True), ("decode", False)):
-            steps = [step for step in runner.steps if (step.bucket.width > 1) == is_wide]
-            real = sum(len(row.tokens) for step in steps for row in step.rows)
-            waste = 1 - real / sum(step.bucket.batch * step.bucket.width for step in steps)
-            figures[f"{phase} padding, median prompt {median}"] = waste
-            print(f"Default buckets, median prompt {median}: {waste:.1%} of {phase} is padding")
-    return figures
+    return {"graphs": plan_8x7b(*flags, "--json").records()[0]["graphs"]}

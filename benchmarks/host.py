@@ -1,6 +1,6 @@
 """Does the host keep a device busy?
 
-The `neuron` backend drives the stand-in runtime, which waits out 8x7B's modelled time for each
+The `neuron` backend drives the stand-in runtime, which waits out the floor on 8x7B's time for each
 step. The host's work does not depend on the size of the weights, so these are tiny; the ranks,
 batch, vocabulary and tokenizer are the real ones.
 """
@@ -12,25 +12,35 @@ import os
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from benchmarks import clients
-from benchmarks.graphs import plan_8x7b
+from benchmarks.graphs import layout_8x7b
 from benchmarks.workload import log_normal, sentences
-from neuron_mixtral import NeuronMixtral, SamplingParams
+from neuron_mixtral import SamplingParams
+from neuron_mixtral.backends.compiled import PagedWire
 from neuron_mixtral.checkpoint.opening import open_checkpoint
-from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.hardware import CHIPS
+from neuron_mixtral.core.step import Step
 from neuron_mixtral.engine.prompts import Prompts
+from neuron_mixtral.planning.sizing import Design
 from tests import commands, models, standins
 from tests.servers import Server
-from tests.standins.runner import InstantRunner, drain, make_engine, submit
+from tests.standins.runner import InstantRunner, drain, make_engine, shape_of, submit
 
-BATCH, CLIENTS = 32, 40
+ROWS, CLIENTS, REQUESTS = 256, 320, 1280
+SHAPE = {"chunk_size": 768, "cache_tokens": 65536, "page_size": 64}
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "stop": ["\n\nUser:"]}
+_NOTES = {"type": "array", "items": {"type": "string"}, "minItems": 50}
+_SCHEMA = {"type": "object", "properties": {"notes": _NOTES}, "required": ["notes"]}
+DEMANDS = (
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": _SCHEMA}}},
+    {"frequency_penalty": 0.5, "repetition_penalty": 1.1},
+    {"logprobs": 5},
+)
+_PICK_SECONDS = 2e-4  # about the floor for the head and its all-gather
 
 
 def run(_: Namespace) -> dict[str, Any]:
@@ -41,73 +51,86 @@ def run(_: Namespace) -> dict[str, Any]:
         figures = _busy_shares(folder, source) | _scaling(source)
     steps = {batching: _steps(batching) for batching in ("continuous", "static")}
     ratio = steps["continuous"] / steps["static"]
-    print(f"256 requests over 8 slots: {steps} steps, a ratio of {ratio:.2f}")
+    print(f"256 requests, 8 at a time: {steps} steps, a ratio of {ratio:.2f}")
     return figures | {"steps": steps}
 
 
 def _busy_shares(folder: Path, source: Path) -> dict[str, float]:
-    graphs = plan_8x7b("--batch-size", str(BATCH), "--json").records()[0]["graphs"]
-    seconds = {f"{graph['batch']},{graph['width']}": graph["seconds"] for graph in graphs}
-    trace, artifact = folder / "trace", folder / "artifact"
-    jobs = list(zip(sentences() * 2, log_normal(128, 96, limit=200), strict=False))
+    design = Design.of(layout_8x7b(batch_size=(ROWS,), **SHAPE), CHIPS["inf2"])
+    seconds = {str(bucket): floor for bucket, floor in design.floors.items()}
+    seconds |= {"pick-4": _PICK_SECONDS, "pick-64": _PICK_SECONDS}
+    trace, artifact, prose = folder / "trace", folder / "artifact", sentences()
 
-    def busy_share(what: str, work: Callable[[], object]) -> float:
-        skipped = len(trace.read_text().splitlines())
-        work()
-        steps = [
-            tuple(map(float, line.split())) for line in trace.read_text().splitlines()[skipped:]
-        ]
+    def busy_share(what: str, demanding: int) -> float:
+        """Of every 12 requests, so many have one of the `DEMANDS`."""
+
+        async def post(job: tuple[int, int]) -> None:
+            index, count = job
+            body = {"prompt": f"{what} {index}. {prose[index % len(prose)]}", "max_tokens": count}
+            body |= SAMPLING | (DEMANDS[index % 3] if index % 12 < demanding else {})
+            reply = (await clients.fetch(server.url, body | {"stream": True}))[1]
+            assert reply.endswith(b"[DONE]\n\n") and b'"error"' not in reply, reply[-300:]
+            ends.append(time.monotonic())
+
+        ends: list[float] = []
+        jobs = enumerate(log_normal(REQUESTS, 96, limit=200))
+        asyncio.run(clients.in_turns(CLIENTS, post, jobs))
+        # From the first answer until the clients run out of requests, the batch is full.
+        steps = [tuple(map(float, line.split())) for line in trace.read_text().splitlines()]
+        steps = [step for step in steps if ends[0] < step[0] < ends[REQUESTS - ROWS]]
         busy, span = sum(end - began for began, end in steps), steps[-1][1] - steps[0][0]
-        gap = (span - busy) / (len(steps) - 1) * 1e3
-        print(f"{what}: the stand-in device is busy {busy / span:.1%}; {gap:.2f} ms between steps")
+        count = sum(end - began > 10 * _PICK_SECONDS for began, end in steps)
+        print(
+            f"{what}: the stand-in device is busy {busy / span:.1%} of the time, and idle for "
+            f"{(span - busy) / count * 1e3:.2f} ms in a step of {span / count * 1e3:.0f}"
+        )
         return busy / span
-
-    def stream(job: tuple[str, int]) -> None:
-        assert len(list(model.stream(job[0], max_new_tokens=job[1], **SAMPLING))) == job[1]
-
-    async def post(job: tuple[str, int]) -> None:
-        body = {"prompt": job[0], "max_tokens": job[1], "stream": True, **SAMPLING}
-        assert (await clients.fetch(server.url, body))[1].endswith(b"[DONE]\n\n")
 
     timed = {"STAND_IN_SECONDS": json.dumps(seconds), "STAND_IN_TRACE": str(trace)}
     with mock.patch.dict(os.environ, standins.install(folder) | timed):
-        flags = "--target", "inf2", "--tp-degree", 8, "--batch-size", BATCH, "--cache-dir", folder
+        flags = ["--target", "inf2", "--tp-degree", 8, "--batch-size", ROWS, "--cache-dir", folder]
+        flags += [f"--{name.replace('_', '-')}={value}" for name, value in SHAPE.items()]
         assert commands.run("compile", source, "--output", artifact, *flags).status == 0
-        with (
-            NeuronMixtral.from_pretrained(artifact, backend="neuron") as model,
-            ThreadPoolExecutor(CLIENTS) as pool,
-        ):
-            api = busy_share("Python API", lambda: list(pool.map(stream, jobs)))
         with Server(artifact, "--backend", "neuron") as server:
-            http = busy_share("serve", lambda: asyncio.run(clients.in_turns(CLIENTS, post, jobs)))
-    return {"busy through the API": api, "busy through serve": http}
+            shares = {"Plain": 0, "A quarter with a schema, penalties or alternatives": 3}
+            return {what: busy_share(what, demanding) for what, demanding in shares.items()}
 
 
 def _scaling(source: Path) -> dict[str, float]:
-    checkpoint, shape = open_checkpoint(source), Settings((8,), (32768,))
-    prompts = Prompts(checkpoint.config, checkpoint.tokenizer(), shape.positions)
+    """Scheduling, packing and detokenising, for 64 rows."""
+    checkpoint = open_checkpoint(source)
+    prompts = Prompts(checkpoint.config, checkpoint.tokenizer(), 4096)
 
-    def microseconds(requests: int, length: int) -> float:
-        engine = make_engine(runner := InstantRunner(shape), shape)
-        runner.steps = mock.Mock(append=id)  # keeping them would be what grows
-        params = SamplingParams(max_new_tokens=length, **SAMPLING)
+    def microseconds(requests: int, cache_tokens: int) -> float:
+        layout = layout_8x7b(batch_size=(64,), max_length=(512,), cache_tokens=cache_tokens)
+        wire = PagedWire(layout, {})
+
+        class Packing(InstantRunner):
+            def launch(self, step: Step) -> Any:
+                wire.pack(step)
+                self.steps.clear()  # keeping them would be what grows
+                return super().launch(step)
+
+        engine = make_engine(Packing(), layout.settings)
+        params = SamplingParams(max_new_tokens=100, **SAMPLING)
         for index in range(requests):
-            engine.add(prompts.request([index + 3] * length, params))
+            engine.add(prompts.request([index + 3] * 100, params))
         gc.collect()
         began = time.perf_counter()
-        drain(engine)
-        return (time.perf_counter() - began) / (requests * length) * 1e6
+        for _ in range(400):  # the shorter queue lasts longer than this
+            engine.step()
+        return (time.perf_counter() - began) / 400 * 1e6
 
-    sizes = {"128 requests of 200": (128, 200), "ten times the queue": (1280, 200)}
-    sizes["ten times the text"] = 128, 2000
-    figures = {what: min(microseconds(*size) for _ in range(3)) for what, size in sizes.items()}
-    print("Host microseconds a token:", ", ".join(f"{k}: {v:.1f}" for k, v in figures.items()))
+    sizes = {"400 requests, 1,024 pages": (400, 2**15), "ten times the queue": (4000, 2**15)}
+    sizes["ten times the pages"] = 400, 10 * 2**15
+    rounds = [{what: microseconds(*size) for what, size in sizes.items()} for _ in range(5)]
+    figures = {what: min(each[what] for each in rounds) for what in sizes}
+    print("Host microseconds a step:", ", ".join(f"{k}: {v:.0f}" for k, v in figures.items()))
     return figures
 
 
 def _steps(batching: str) -> int:
-    shape = Settings((8,), (4096,))
-    engine = make_engine(InstantRunner(shape), shape, batching)
+    engine = make_engine(InstantRunner(), shape_of((8,), (4096,)), batching)
     for index, count in enumerate(log_normal(256, 32)):
         submit(engine, [index + 1] * 20, count, 4096)
     return drain(engine)

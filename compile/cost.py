@@ -101,11 +101,11 @@ class Work(NamedTuple):
     def seconds(self, chip: Chip, reached: Efficiency) -> float:
         """Each product takes the longer of its arithmetic and its reading."""
         rate, bandwidth = chip.operations * reached.arithmetic, chip.bandwidth * reached.memory
-        total = reached.step_seconds
+        total, ring = reached.step_seconds, RING_BYTES_PER_SECOND * reached.ring
         for product, count in self.products.items():
             total += count * max(product.operations / rate, product.stored_bytes / bandwidth)
         for each, count in self.collectives.items():
-            total += count * (reached.collective_seconds + each.ring_bytes / RING_BYTES_PER_SECOND)
+            total += count * (reached.collective_seconds + each.ring_bytes / ring)
         return total
 
 

@@ -10,7 +10,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = "graphs", "host", "cpu", "batching", "serving", "int8", "device"
+PARTS = (
+    *("traffic", "graphs", "published", "host", "speculation"),
+    *("cpu", "batching", "serving", "int8", "device"),
+)
 
 
 def main() -> None:

@@ -20,11 +20,12 @@ class Efficiency(NamedTuple):
     arithmetic: float = 1.0
     collective_seconds: float = 58e-6  # besides its bytes; AWS's figure for a small all-reduce
     step_seconds: float = 0.0  # besides everything else
+    ring: float = 1.0  # a share of `RING_BYTES_PER_SECOND`
 
 
 # Fitted to runs that others published of AWS's own libraries, not of ours. The benchmark part
 # `published` has those runs, and repeats the fit.
-FITTED = Efficiency(0.58, 0.5, 61e-6, 0.0)
+FITTED = Efficiency(0.62, 0.5, 58e-6, 2e-3, 0.15)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,102 @@
+"""Our price beside runs that others published of AWS's libraries, and the fit behind `FITTED`."""
+
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+from neuron_mixtral.cli.tables import print_table
+from neuron_mixtral.compile.cost import Work
+from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.core.hardware import CHIPS, Efficiency
+from neuron_mixtral.core.settings import Settings, ceil_div
+from neuron_mixtral.core.step import Bucket, Lane
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.planning.fit import Sample, fit
+from neuron_mixtral.planning.price import step_work
+
+CHIP = CHIPS["inf2"]  # a Trainium core has the same peaks
+
+
+def _model(vocab: int, hidden: int, layers: int, ffn: int, experts: int = 1) -> ModelConfig:
+    shape = vocab, hidden, layers, hidden // 128, 8, 128, ffn, experts, min(experts, 2)
+    return ModelConfig(*shape, norm_eps=1e-5, attention_scale=128**-0.5)
+
+
+MODELS = {
+    "Llama-2-70B": _model(32000, 8192, 80, 28672),
+    "Mistral-7B": _model(32000, 4096, 32, 14336),
+    "Llama-3.1-8B": _model(128256, 4096, 32, 14336),
+    "Mixtral-8x7B": _model(32000, 4096, 32, 14336, 8),
+}
+
+
+class Run(NamedTuple):
+    """In bfloat16, with sampling on the device. Times are medians."""
+
+    model: str
+    ranks: int
+    batch: int
+    prompt: int
+    context: int  # that a row reads while it decodes, on average
+    first_token_ms: float | None
+    token_ms: float
+
+    def _work(self, bucket: Bucket) -> Work:
+        return step_work(Layout(MODELS[self.model], Settings(tp_degree=self.ranks)), bucket)
+
+    @property
+    def token(self) -> Work:
+        cells = self.batch * ceil_div(self.context, Settings.page_size) * Settings.page_size
+        return self._work(Bucket(Lane(self.batch, 1, cells)))
+
+    @property
+    def first_token(self) -> Work:
+        lane = Lane(self.batch, self.batch * self.prompt, Settings.page_size)
+        return self._work(Bucket(prompt=lane))
+
+
+DENSE = [
+    # The Neuron SDK's about-neuron/benchmarks/inf2.
+    Run("Llama-2-70B", 24, 1, 128, 192, 76.6, 32.9),
+    Run("Llama-2-70B", 24, 1, 1024, 1536, 277, 33.7),
+    Run("Mistral-7B", 24, 1, 128, 2112, 27.3, 6.86),
+    Run("Mistral-7B", 24, 1, 4096, 6144, 558, 7.87),
+    Run("Mistral-7B", 24, 8, 128, 2112, 77.6, 11.6),
+    # Optimum Neuron's benchmark/vllm/chunked-prefill.
+    Run("Llama-3.1-8B", 8, 32, 0, 4096, None, 24.5),
+]
+# NxD Inference's contrib/models, on Trn1. It is left out of the fit, and its context is a guess.
+MIXTRAL = Run("Mixtral-8x7B", 8, 1, 0, 256, None, 79)
+
+
+def fitted() -> Efficiency:
+    samples: list[Sample] = [([each.token], each.token_ms / 1e3) for each in DENSE]
+    samples += [([r.first_token], r.first_token_ms / 1e3) for r in DENSE if r.first_token_ms]
+    # These runs cannot tell slow arithmetic from a slow ring, so half of the peak is assumed.
+    return fit(samples, CHIP, Efficiency(0.5, 0.5), held="arithmetic")
+
+
+def run(_: Namespace) -> dict[str, Any]:
+    def compared(work: Work, published: float) -> list[str]:
+        expected = work.expected(CHIP) * 1e3
+        return [f"{published:g}", f"{expected:.1f}", f"{expected / published - 1:+.0%}"]
+
+    rows = [
+        [each.model, str(each.ranks), str(each.batch), str(each.context)]
+        + compared(each.token, each.token_ms)
+        + (compared(each.first_token, each.first_token_ms) if each.first_token_ms else [""] * 3)
+        for each in (*DENSE, MIXTRAL)
+    ]
+    heads = [
+        "ranks",
+        "batch",
+        "context",
+        "a token",
+        "ours",
+        "error",
+        "first token",
+        "ours",
+        "error",
+    ]
+    print_table("Published by others, and modelled, in ms", ["", *heads], rows)
+    print(f"The fit gives {fitted()}\nThe code has  {CHIP.efficiency}")
+    return {"rows": rows, "fit": fitted()._asdict()}

@@ -1,0 +1,118 @@
+"""Speculation against plain decoding: measured on Granite, then modelled for 8x7B on its texts."""
+
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.graphs import layout_8x7b
+from neuron_mixtral import Completion, NeuronMixtral
+from neuron_mixtral.batching.admission import Static
+from neuron_mixtral.batching.pages import PagePool
+from neuron_mixtral.batching.scheduler import Scheduler
+from neuron_mixtral.core.hardware import INSTANCES
+from neuron_mixtral.core.step import Query, Sampled, Step
+from neuron_mixtral.engine.loop import Engine
+from neuron_mixtral.engine.speculation import ROUND_SECONDS, GraphPrices, Speculation
+from neuron_mixtral.planning.sizing import design_for
+from neuron_mixtral.planning.traffic import Lengths, Traffic
+from tests.models import GRANITE
+from tests.quality import PROSE
+from tests.standins.runner import submit
+
+DRAFTS, NEW_TOKENS = 8, 128
+_EDITS = (
+    "Correct any spelling mistakes in this text, and give the whole text back:",
+    "Quote this text in full, word for word:",
+    "Rewrite this text with every number in digits, changing nothing else:",
+    "Proofread this paragraph, and print the corrected paragraph:",
+)
+_TOPICS = (
+    "Write a short story about a lighthouse keeper.",
+    "Explain how vaccines work.",
+    "Describe a walk through an old city at dawn.",
+    "Give some advice to a person who is learning to cook.",
+)
+
+
+def run(_: Namespace) -> dict[str, Any]:
+    paragraphs = PROSE.read_text().strip().split("\n\n")
+    edits = [f"{task}\n\n{text}" for task, text in zip(_EDITS, paragraphs, strict=False)]
+    options: Any = {"backend": "torch", "batch_size": 1, "max_length": 1024}
+    figures = {}
+    with (
+        NeuronMixtral.from_pretrained(GRANITE, **options) as plain,
+        NeuronMixtral.from_pretrained(GRANITE, speculate=DRAFTS, **options) as drafting,
+    ):
+        for name, prompts in ("Editing and quoting", edits), ("Free prose", _TOPICS):
+            before, seconds, texts = drafting.stats(), [0.0, 0.0], []
+            for prompt in prompts:
+                (one, first), (other, second) = _timed(plain, prompt), _timed(drafting, prompt)
+                assert one == other
+                seconds, texts = [seconds[0] + first, seconds[1] + second], [*texts, one]
+            drafted, accepted = (
+                drafting.stats()[key] - before[key] for key in ("drafted_tokens", "accepted_tokens")
+            )
+            figures[name] = {"measured": seconds[0] / seconds[1]}
+            print(
+                f"{name}: {seconds[0] / seconds[1]:.2f}x the tokens/s after the first, measured; "
+                f"{accepted} of {drafted} drafts accepted"
+            )
+            for rows in 1, 16, 128:
+                gain = _modelled(texts, rows, 0) / _modelled(texts, rows, DRAFTS)
+                figures[name][f"modelled, {rows} rows"] = gain
+                print(f"  8x7B at {rows} rows: {gain:.2f}x, modelled", flush=True)
+    return figures
+
+
+def _timed(model: NeuronMixtral, prompt: str) -> tuple[Completion, float]:
+    """The first call leaves the prompt in the cache, so that only decoding is timed."""
+    messages = [{"role": "user", "content": prompt}]
+    model.chat(messages, max_new_tokens=1)
+    began = time.perf_counter()
+    model.chat(messages, max_new_tokens=1)
+    between = time.perf_counter()
+    done = model.chat(messages, max_new_tokens=NEW_TOKENS)
+    return done, time.perf_counter() - between - (between - began)
+
+
+class _Reciting:
+    """A runner that knows each request's text, and adds up the price of its decoding steps."""
+
+    overlaps, draws = False, False
+
+    def __init__(self, texts: list[Completion], prices: dict) -> None:
+        self._prompts = [len(each.prompt_token_ids) for each in texts]
+        self._texts = [each.prompt_token_ids + each.token_ids for each in texts]
+        self._prices, self.seconds = prices, 0.0
+
+    def launch(self, step: Step) -> Callable[[], list[Sampled]]:
+        self._rows = step.rows
+        if all(row.start >= self._prompts[row.id] for row in step.rows):
+            self.seconds += self._prices[step.bucket] + ROUND_SECONDS * bool(step.prompts)
+        return lambda: [Sampled(0, 0.0)] * len(step.rows)
+
+    def pick(self, queries: list[Query]) -> Callable[[], list[Sampled]]:
+        rows = [(self._rows[query.row], query.offset) for query in queries]
+        return lambda: [Sampled(self._texts[r.id][r.start + at + 1], 0.0) for r, at in rows]
+
+
+def _modelled(texts: list[Completion], rows: int, drafts: int) -> float:
+    """The expected seconds of decoding, on the graphs that `compile` would choose.
+
+    Every answer is cut to the shortest, so that a batch stays full.
+    """
+    count = min(len(each.token_ids) for each in texts)
+    texts = texts * max(1, rows // len(texts))
+    traffic = Traffic(Lengths(len(each.prompt_token_ids), count) for each in texts)
+    layout = layout_8x7b(batch_size=(rows,), max_length=(1024,), speculate=drafts)
+    design = design_for(INSTANCES["inf2.24xlarge"], layout, {"batch_size"}, traffic)
+    settings, prices = design.layout.settings, design.expected
+    scheduler = Scheduler(Static(), PagePool(settings, None), settings, prices)
+    speculation = Speculation(drafts, GraphPrices(prices), settings.page_size) if drafts else None
+    engine = Engine(runner := _Reciting(texts, prices), scheduler, 1, speculation)
+    for index, each in enumerate(texts):
+        submit(engine, each.prompt_token_ids, count, cache_salt=str(index))
+    while engine.busy:
+        engine.step()
+    return runner.seconds
