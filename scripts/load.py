@@ -2,7 +2,7 @@
 """Starts `serve` on loopback and loads it with good, malformed, costly and vanishing clients.
 
 Exits with status 1 on a 5xx, a lost or crossed answer, work done for a client that left, a leaked
-slot, growing memory or a late /ping. With no SOURCE it serves a small random Mixtral with the real
+page, growing memory or a late /ping. With no SOURCE it serves a small random Mixtral with the real
 tokenizer.
 """
 
@@ -116,7 +116,7 @@ async def load(server: Server, options: argparse.Namespace) -> dict[str, Any]:
         numbers = range(options.requests * quarter // 4, options.requests * (quarter + 1) // 4)
         beside = [all_costly()] if quarter < options.costly_rounds else []
         await asyncio.gather(clients.in_turns(options.clients, one, numbers), *beside)
-        await asyncio.to_thread(server.wait_until_idle)  # or else a slot has leaked
+        await asyncio.to_thread(server.wait_until_idle)  # or else a request has leaked
         resident = await asyncio.to_thread(server.metric, "process_resident_memory_bytes")
         memory.append(round(resident / 1e6))
     assert not pinging.done(), pinging.exception()
