@@ -18,6 +18,7 @@ from neuron_mixtral.core.options import Options
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.engine.session import Params, Session
 from neuron_mixtral.errors import RequestError
+from neuron_mixtral.text.tools.offer import read_tools
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -121,24 +122,43 @@ class NeuronMixtral:
         return done if is_batch else done[0]
 
     def chat(
-        self, messages: Messages | Sequence[Messages], *, params: Params = None, **settings: Any
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        params: Params = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        **settings: Any,
     ) -> Any:
-        """The `Completion` for one conversation, or a list of them for a list of conversations."""
+        """The `Completion` for one conversation, or a list of them for a list of conversations.
+
+        Tools, calls and results have OpenAI's shapes. See docs/tools.md.
+        """
         is_batch = _starts_with(messages, list | tuple)
         chats = messages if is_batch else [messages]
-        done = list(
-            self._session.completions(self._session.requests(chats, params, settings, is_chat=True))
-        )
+        offer = read_tools(tools, tool_choice, parallel_tool_calls)
+        requests = self._session.requests(chats, params, settings, True, offer)
+        done = list(self._session.completions(requests))
         return done if is_batch else done[0]
 
     def stream(
-        self, prompt: Prompt | Messages, *, params: SamplingParams | None = None, **settings: Any
+        self,
+        prompt: Prompt | Messages,
+        *,
+        params: SamplingParams | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        **settings: Any,
     ) -> Generator[Piece, None, None]:
         """Yield a `Piece` for each new token of one prompt or one conversation.
 
         Closing or dropping the generator frees its pages.
         """
-        requests = self._session.requests([prompt], params, settings, _starts_with(prompt, Mapping))
+        offer = read_tools(tools, tool_choice, parallel_tool_calls)
+        is_chat = _starts_with(prompt, Mapping)
+        requests = self._session.requests([prompt], params, settings, is_chat, offer)
 
         def pieces() -> Generator[Piece, None, None]:
             with closing(self._session.run(requests)) as events:

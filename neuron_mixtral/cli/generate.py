@@ -6,11 +6,11 @@ import time
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from neuron_mixtral.cli.inputs import Job, prompt_job, read_jobs
+from neuron_mixtral.cli.inputs import Defaults, Job, prompt_job, read_jobs, read_json
 from neuron_mixtral.cli.options import (
     Json,
     LoadFlags,
@@ -23,6 +23,7 @@ from neuron_mixtral.core import terminal
 from neuron_mixtral.core.completion import Completion
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.errors import RequestError
+from neuron_mixtral.text.tools.offer import read_tools
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +55,20 @@ class SamplingFlags:
     cache_salt: Annotated[str | None, Option(help="Share cached prompts only under this salt.")] = (
         None
     )
+    prompt_logprobs: Annotated[
+        bool, Option("--prompt-logprobs", help="With --json: one for each token of the prompt.")
+    ] = False
+    json_schema: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="Answer in JSON that fits this schema.")
+    ] = None
+    regex: Annotated[str | None, Option(help="Answer with a text that matches this.")] = None
 
     def params(self) -> SamplingParams:
         values = asdict(self)
         if self.typical_p is None:
             del values["typical_p"]
+        if self.json_schema is not None:
+            values["json_schema"] = read_json("--json-schema", self.json_schema)
         if self.stop_token_ids is not None:
             values["stop_token_ids"] = integer_list("stop_token_ids", self.stop_token_ids)
         if self.logit_bias is not None:
@@ -72,10 +82,30 @@ class SamplingFlags:
         return SamplingParams(**values)
 
 
-@flag_groups(sampling=SamplingFlags, flags=LoadFlags)
+@dataclass(frozen=True)
+class ToolFlags:
+    tools: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="For a chat: a list in OpenAI's shape.")
+    ] = None
+    tool_choice: Annotated[
+        str | None, Option(help="auto, none, required, or the name of the tool to call.")
+    ] = None
+    parallel_tool_calls: Annotated[bool, Option(help="Allow several calls in an answer.")] = True
+
+    def settings(self) -> dict[str, Any]:
+        values = asdict(self)
+        if self.tools is not None:
+            values["tools"] = read_json("--tools", self.tools)
+        if self.tool_choice not in (None, "auto", "none", "required"):
+            values["tool_choice"] = {"function": {"name": self.tool_choice}}
+        return values
+
+
+@flag_groups(sampling=SamplingFlags, tool_flags=ToolFlags, flags=LoadFlags)
 def generate(
     source: Source,
     sampling: SamplingFlags,
+    tool_flags: ToolFlags,
     flags: OptionFlags,
     prompts: Annotated[list[str] | None, Argument(help="The texts to continue.")] = None,
     input_file: Annotated[
@@ -86,12 +116,14 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Answer prompts, all in one batch."""
-    params = sampling.params()
-    jobs = [prompt_job(f"prompt {n}", p, chat, params) for n, p in enumerate(prompts or [], 1)]
-    jobs += read_jobs(input_file, chat, params) if input_file else []
+    tool_settings = tool_flags.settings()
+    given = Defaults(chat, sampling.params(), tool_settings, read_tools(**tool_settings))
+    jobs = [prompt_job(f"prompt {n}", p, given) for n, p in enumerate(prompts or [], 1)]
+    jobs += read_jobs(input_file, given) if input_file else []
     if not jobs:
         raise RequestError("give at least one prompt, or --input")
-    if not as_json and any(job.params.logprobs or job.params.top_logprobs for job in jobs):
+    asked = (job.params for job in jobs)
+    if not as_json and any(p.logprobs or p.top_logprobs or p.prompt_logprobs for p in asked):
         raise RequestError("log-probabilities are printed only with --json")
 
     options = flags.options()
@@ -101,7 +133,7 @@ def generate(
         requests = []
         for job in jobs:
             try:
-                requests += session.requests([job.prompt], job.params, {}, job.is_chat)
+                requests += session.requests([job.prompt], job.params, {}, job.is_chat, job.tools)
             except RequestError as fault:
                 raise RequestError(f"{job.origin}: {fault}") from None
         began, tokens = time.perf_counter(), 0
@@ -118,7 +150,9 @@ def generate(
 
 def _show(job: Job, done: Completion, with_heading: bool, has_text: bool) -> None:
     if with_heading:
-        prompt = job.prompt[-1]["content"] if job.is_chat else job.prompt
+        prompt = job.prompt[-1].get("content") if job.is_chat else job.prompt
         print(terminal.visible(f"> {json.dumps(prompt, ensure_ascii=False)}"))
     answer = done.text if has_text else " ".join(map(str, done.token_ids))
+    calls = (json.dumps(call, ensure_ascii=False) for call in done.tool_calls or ())
+    answer = "\n".join(filter(None, [answer, *calls]))
     print(terminal.for_stdout(answer), end="\n\n" if with_heading else "\n", flush=True)

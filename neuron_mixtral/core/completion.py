@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["eos", "stop", "length"]
 
@@ -19,6 +19,7 @@ class Piece:
     # On the first piece only, as in `Completion`.
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # those that this token ends, each whole
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Completion:
     # An entry for each prompt token. Nothing predicts the first, which has None.
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    # In OpenAI's shape: {id, type, function: {name, arguments}}, with the arguments as JSON text.
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 def join_pieces(
@@ -52,4 +55,5 @@ def join_pieces(
         cached_tokens=cached_tokens,
         prompt_logprobs=pieces[0].prompt_logprobs if pieces else None,
         prompt_top_logprobs=pieces[0].prompt_top_logprobs if pieces else None,
+        tool_calls=[call for piece in pieces for call in piece.tool_calls or ()] or None,
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from neuron_mixtral.core import validation
+from neuron_mixtral.core import schemas, validation
 from neuron_mixtral.errors import RequestError
 
 MAX_TOP_LOGPROBS = 1024
@@ -36,6 +36,8 @@ class SamplingParams:
     cache_salt: str | None = None  # requests share cached prompts only if theirs are equal
     typical_p: float = 1.0  # a filter, applied after top_k, top_p and min_p
     prompt_logprobs: bool = False
+    json_schema: Any = None  # a mapping, JSON text or a pydantic model. See docs/tools.md
+    regex: str | None = None  # the whole answer matches it
 
     def __post_init__(self) -> None:
         def check(name: str, rule: Callable[..., Any], *bounds: float) -> None:
@@ -63,10 +65,15 @@ class SamplingParams:
         check("top_logprobs", validation.integer, 0, MAX_TOP_LOGPROBS)
         if self.cache_salt is not None:
             check("cache_salt", validation.text)
+        for name, rule in ("json_schema", schemas.checked_schema), ("regex", schemas.checked_regex):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, rule(name, value))
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         object.__setattr__(self, "stop_token_ids", _stop_ids(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", _bias(self.logit_bias))
 
+        if self.json_schema is not None and self.regex is not None:
+            raise RequestError("json_schema and regex cannot be combined")
         if self.typical_p == 0:
             raise RequestError("typical_p must be above 0; 1 turns it off")
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from neuron_mixtral.batching.sequence import Sequence
@@ -11,9 +11,11 @@ from neuron_mixtral.core.completion import FinishReason
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.engine.request import Request
+from neuron_mixtral.engine.structure import Structures, require_compatible, structure_name
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.text.stream import Detokenizer
 from neuron_mixtral.text.tokenizer import Tokenizer
+from neuron_mixtral.text.tools.offer import Tools
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,20 @@ class Prompts:
             )
         return self._ids("the prompt", prompt)
 
-    def encode_chat(self, messages: Any) -> list[int]:
-        return self.encode(self.require_tokenizer("chat").encode_chat(messages, self.max_length))
+    def encode_chat(self, messages: Any, tools: Tools | None = None) -> list[int]:
+        tokenizer = self.require_tokenizer("chat")
+        return self.encode(tokenizer.encode_chat(messages, self.max_length, tools))
 
-    def request(self, ids: list[int], params: SamplingParams, is_chat: bool = False) -> Request:
-        """A request for ids that `encode` has checked."""
+    def request(
+        self,
+        ids: list[int],
+        params: SamplingParams,
+        is_chat: bool = False,
+        tools: Tools | None = None,
+    ) -> Request:
+        """A request for ids that `encode` has checked. A new grammar is compiled here."""
+        if tools and not is_chat:
+            raise RequestError("tools need a chat, not a plain prompt")
         if params.prompt_logprobs and self.why_no_scores:
             raise RequestError(f"prompt_logprobs cannot be given: {self.why_no_scores}")
         # `params` holds only integers from 0 up, so the largest speaks for the rest.
@@ -90,7 +101,20 @@ class Prompts:
         if params.min_new_tokens and len(sequence.endings) >= self.config.vocab_size:
             raise RequestError("min_new_tokens cannot be met: every token is a stop token")
         detokenizer = Detokenizer(self.tokenizer, ids, is_chat) if self.tokenizer else None
-        return Request(sequence, detokenizer)
+        if not (name := structure_name(params, tools)):
+            return Request(sequence, detokenizer)
+        self.require_tokenizer(name)
+        require_compatible(name, params, endings)
+        if tools:
+            constraint, reader = self._structures.for_tools(tools, params, endings, ids)
+            return Request(sequence, detokenizer, constraint, reader)
+        strips_space = bool(detokenizer and detokenizer.strips_space)
+        constraint = self._structures.for_text(params, endings, strips_space)
+        return Request(sequence, detokenizer, constraint)
+
+    @cached_property
+    def _structures(self) -> Structures:
+        return Structures(self.require_tokenizer("a grammar"), self.config.vocab_size)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

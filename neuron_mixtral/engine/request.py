@@ -8,6 +8,7 @@ from neuron_mixtral.core.constraint import Constraint
 from neuron_mixtral.engine.asking import Asker
 from neuron_mixtral.errors import NeuronMixtralError
 from neuron_mixtral.text.stream import Detokenizer, StopFilter
+from neuron_mixtral.text.tools.calls import CallReader
 
 Event = Piece | NeuronMixtralError  # a request ends with an error, or a piece with a finish reason
 
@@ -18,10 +19,11 @@ class Request:
         sequence: Sequence,
         detokenizer: Detokenizer | None,
         constraint: Constraint | None = None,
+        call_reader: CallReader | None = None,
     ) -> None:
         self.sequence, self.detokenizer = sequence, detokenizer
         self.prompt = sequence.tokens[:]
-        self.constraint = constraint
+        self.constraint, self.call_reader = constraint, call_reader
         self.stops = StopFilter(sequence.params.stop)
 
     def open(self, vocab_size: int) -> None:
@@ -36,20 +38,24 @@ class Request:
         finish_reason: FinishReason | None,
     ) -> Piece:
         """What the caller sees of the newest token. A stop string can make it the last."""
-        params, text = self.sequence.params, ""
+        params, text, calls = self.sequence.params, "", None
         if self.detokenizer:
-            if finish_reason in (None, "length"):  # a token that ends the text is not part of it
-                text = self.detokenizer.add(token)
-            if finish_reason:
+            is_shown = finish_reason in (None, "length")  # an ending is not part of the text
+            text = self.detokenizer.add(token) if is_shown else ""
+            if is_last := finish_reason is not None:
                 text += self.detokenizer.flush()
-            if params.stop:
-                special = self.detokenizer.special_text(token)
+            reader = self.call_reader
+            if reader:
+                text, calls = reader.add(token if is_shown else None, text, is_last)
+            if params.stop:  # which never cuts a call
+                is_calling = bool(reader and reader.is_calling)
+                special = "" if is_calling else self.detokenizer.special_text(token)
                 may_stop = self.sequence.num_generated >= params.min_new_tokens
-                text = self.stops.add(text, finish_reason is not None, special, may_stop)
+                text = self.stops.add(text, is_last or is_calling, special, may_stop)
                 if self.stops.matched not in (None, special):  # that one is among the endings
                     finish_reason = "stop"
-        is_wanted = params.logprobs or params.top_logprobs
-        piece = Piece(text, token, logprob if is_wanted else None, top_logprobs, finish_reason)
+        shown = logprob if params.logprobs or params.top_logprobs else None
+        piece = Piece(text, token, shown, top_logprobs, finish_reason, tool_calls=calls or None)
         if params.prompt_logprobs and self.sequence.num_generated == 1:
             scores = self.asker.scores
             tops = [None, *(each.alternatives for each in scores)] if params.top_logprobs else None

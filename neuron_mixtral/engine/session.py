@@ -20,6 +20,7 @@ from neuron_mixtral.engine.worker import Worker
 from neuron_mixtral.errors import NeuronMixtralError, RequestError
 from neuron_mixtral.loading import loader
 from neuron_mixtral.planning.exact_price import exact_price
+from neuron_mixtral.text.tools.offer import Tools
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -58,6 +59,7 @@ class Session:
         params: Params,
         settings: dict[str, Any],
         is_chat: bool = False,
+        tools: Tools | None = None,
     ) -> list[Request]:
         if isinstance(params, list | tuple):
             given = list(params)
@@ -70,13 +72,11 @@ class Session:
                 "params must be a SamplingParams, or a list with one for each prompt"
             )
         each = [with_keywords(one, settings) for one in given]
-        encode = self.prompts.encode_chat if is_chat else self.prompts.encode
-        requests = []
+        reader, requests = self.prompts, []
         for index, prompt in enumerate(prompts):
             try:
-                requests.append(
-                    self.prompts.request(encode(prompt), each[index % len(each)], is_chat)
-                )
+                ids = reader.encode_chat(prompt, tools) if is_chat else reader.encode(prompt)
+                requests.append(reader.request(ids, each[index % len(each)], is_chat, tools))
             except RequestError as fault:
                 if len(prompts) == 1:
                     raise

@@ -2,16 +2,20 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.engine.prompts import Prompts
 from neuron_mixtral.engine.request import Request
+from neuron_mixtral.engine.structure import structure_name
 from neuron_mixtral.errors import RequestError
+from neuron_mixtral.serving import offload
 from neuron_mixtral.serving.offload import checkpoint
-from neuron_mixtral.serving.wire import encode_json
+from neuron_mixtral.serving.wire import encode_json, encode_line
+from neuron_mixtral.text.tools.offer import Tools
 
 MAX_SEQUENCES = 128  # in one call
 ENTRY_BYTES = 100  # about what a token or an alternative takes, in memory and in a reply
@@ -28,10 +32,16 @@ class Served:
     max_prompt_tokens: int | None
     lmi_streaming: str = "asked"
 
-    def encode(self, prompt: Any, is_chat: bool = False, keep_last: int | None = None) -> list[int]:
+    def encode(
+        self,
+        prompt: Any,
+        is_chat: bool = False,
+        keep_last: int | None = None,
+        tools: Tools | None = None,
+    ) -> list[int]:
         checkpoint()
         prompts = self.prompts
-        ids = prompts.encode_chat(prompt) if is_chat else prompts.encode(prompt, keep_last)
+        ids = prompts.encode_chat(prompt, tools) if is_chat else prompts.encode(prompt, keep_last)
         if self.max_prompt_tokens and len(ids) > self.max_prompt_tokens:
             raise RequestError(
                 f"the prompt has {len(ids)} tokens, and the limit is {self.max_prompt_tokens}"
@@ -45,9 +55,19 @@ class Served:
         return self.token_bytes(token).decode(errors="replace")
 
 
+def _encode_in_parts(value: Any) -> bytes:
+    return b"".join(encode_line(value))[:-1]
+
+
 def require_few(sequences: int) -> None:
     if not 1 <= sequences <= MAX_SEQUENCES:
         raise RequestError(f"a request may ask for 1 to {MAX_SEQUENCES} answers, not {sequences}")
+
+
+def scores_size(request: Request) -> int:
+    """About what the scores of its prompt will take, which is known before any work."""
+    params = request.sequence.params
+    return params.prompt_logprobs * ENTRY_BYTES * len(request.prompt) * (1 + params.top_logprobs)
 
 
 class Call(ABC):
@@ -55,6 +75,8 @@ class Call(ABC):
     invalid_status: ClassVar[int]
     is_sse = True  # otherwise a stream is JSON Lines
     stream_end = b""
+    params = SamplingParams()  # `read` sets these two
+    tools: Tools | None = None
 
     def __init__(self, served: Served, is_line: bool = False) -> None:
         """`is_line` is for a line of a JSON Lines body."""
@@ -70,23 +92,38 @@ class Call(ABC):
         self.requests = self._build()
         self.pieces = [[] for _ in self.requests]
 
+    async def prepare_aside(self, size: int) -> None:
+        """`prepare`, without holding up the event loop. `size` is that of the body."""
+        if structure_name(self.params, self.tools):
+            await offload.compile_grammars(self.prepare)
+        else:
+            await offload.run(size, self.prepare)
+
     @property
     def reply_size(self) -> int:
         """About how many bytes `reply` takes to write."""
         return self.kept_bytes
 
     def drop_alternatives(self, index: int) -> int:
-        """Forget those of the newest piece, once they are streamed. Gives the bytes freed."""
+        """Forget the newest piece's, prompt scores too, once streamed. Gives the bytes freed."""
         pieces = self.pieces[index]
-        if freed := ENTRY_BYTES * len(pieces[-1].top_logprobs or ()):
-            pieces[-1] = replace(pieces[-1], top_logprobs=None)
+        freed = ENTRY_BYTES * len(pieces[-1].top_logprobs or ())
+        if freed := freed + (scores_size(self.requests[index]) if len(pieces) == 1 else 0):
+            gone: Any = dict.fromkeys(("top_logprobs", "prompt_logprobs", "prompt_top_logprobs"))
+            pieces[-1] = replace(pieces[-1], **gone)
             self.kept_bytes -= freed
         return freed
 
-    def frame(self, events: Iterable[Any]) -> bytes:
+    async def newest_frames(self, index: int) -> bytes:
+        """`events`, framed. The first may hold the scores of a long prompt."""
+        if len(self.pieces[index]) > 1 or not (size := scores_size(self.requests[index])):
+            return self.frame(self.events(index))
+        return await offload.run(size, lambda: self.frame(self.events(index), _encode_in_parts))
+
+    def frame(self, events: Iterable[Any], encode: Callable[[Any], bytes] = encode_json) -> bytes:
         """Every event ends in a newline, the last one too."""
         form = b"data: %s\n\n" if self.is_sse else b"%s\n"
-        return b"".join(form % encode_json(event) for event in events)
+        return b"".join(form % encode(event) for event in events)
 
     @abstractmethod
     def read(self, body: dict[str, Any]) -> None: ...

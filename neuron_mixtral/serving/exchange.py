@@ -130,7 +130,7 @@ class Exchange:
         call = self.kind(served)
         await offload.run(size, call.read, body)
         claim.require(call.count)
-        await offload.run(size, call.prepare)
+        await call.prepare_aside(size)
         return call
 
     async def _stream(self, call: Call, claim: Claim) -> None:
@@ -140,7 +140,7 @@ class Exchange:
             await self._send("start", status=200, headers=headers)
             self.is_streaming = True
             async for index in updates:
-                data = call.frame(call.events(index))
+                data = await call.newest_frames(index)
                 claim.forget(call.drop_alternatives(index))
                 if data:
                     await self._send("body", body=data, more_body=True)

@@ -14,7 +14,7 @@ MAX_LINES = 20_000  # each costs memory until the last is answered
 
 
 class Lines:
-    """No more of a body's answers are with the engine than there are slots, to be fair."""
+    """No more of a body's answers are with the engine than can run at once, to be fair."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Lines:
             await offload.run(len(line), call.read, body)
             if call.streams:
                 raise RequestError("stream is not supported in a JSON Lines body")
-            await offload.run(len(line), call.prepare)
+            await call.prepare_aside(len(line))
         except RequestError as fault:
             self._keep(
                 index, wire.encode_line(kind.error(*kind.refusal(fault, self._model.served)))

@@ -19,6 +19,8 @@ _INLINE_BYTES = 2048
 _THREADS_BY_SIZE = {2**15: 2, 2**20: 2, math.inf: 1}
 THREADS = sum(_THREADS_BY_SIZE.values())
 _LANES = {size: ThreadPoolExecutor(count, "offload") for size, count in _THREADS_BY_SIZE.items()}
+# A short schema can take a second to compile, so those jobs have threads of their own.
+_GRAMMAR_LANE = ThreadPoolExecutor(4, "grammar")
 _job = threading.local()
 
 
@@ -26,13 +28,21 @@ async def run(size: int, function: Callable[..., T], *arguments: Any) -> T:
     """Call a function that reads or writes about `size` bytes."""
     if size <= _INLINE_BYTES:
         return function(*arguments)
+    lane = next(lane for limit, lane in _LANES.items() if size <= limit)
+    return await _run_in(lane, function, *arguments)
+
+
+async def compile_grammars(function: Callable[[], T]) -> T:
+    return await _run_in(_GRAMMAR_LANE, function)
+
+
+async def _run_in(lane: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any) -> T:
     abandoned = threading.Event()
 
     def work() -> T:
         _job.abandoned = abandoned
         return function(*arguments)
 
-    lane = next(lane for limit, lane in _LANES.items() if size <= limit)
     try:
         return await asyncio.get_running_loop().run_in_executor(lane, work)
     finally:

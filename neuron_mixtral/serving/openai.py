@@ -3,6 +3,8 @@
 import secrets
 import time
 from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any, ClassVar
 
 from neuron_mixtral.core import validation
@@ -13,9 +15,15 @@ from neuron_mixtral.errors import RequestError
 from neuron_mixtral.serving.body import MAX_ALTERNATIVES, Fields
 from neuron_mixtral.serving.call import MAX_SEQUENCES, Call, Served, require_few
 from neuron_mixtral.serving.offload import checkpoint
+from neuron_mixtral.serving.prompt_tokens import likeliest, scored, spelled
+from neuron_mixtral.serving.structured import read_structure
+from neuron_mixtral.text.tools import offer
+from neuron_mixtral.text.tools.offer import Tools
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", None: None}
+_MOST_SILENT = 16  # tokens. A call is sent whole, and a long silence makes clients give up
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_MESSAGE_FIELDS = "name", "reasoning_content", "reasoning", "tool_calls", "tool_call_id"
 # What clients and gateways leave on a message that they send back, and that no template reads.
 _MESSAGE_LABELS = (
     "id",
@@ -24,6 +32,7 @@ _MESSAGE_LABELS = (
     "annotations",
     "cache_control",
     "provider_specific_fields",
+    "parsed",
 )
 
 
@@ -33,6 +42,7 @@ class _OpenAiCall(Call):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
     is_chat: ClassVar[bool]
+    alternatives: int  # for each token of an answer
 
     def read(self, body: dict[str, Any]) -> None:
         fields = Fields("the body", body)
@@ -43,13 +53,20 @@ class _OpenAiCall(Call):
         stream_options.ignore("include_obfuscation")
         stream_options.finish()
         self.choices = fields.count("n", 1, 1, MAX_SEQUENCES)
-        fields.only(best_of=(1, self.choices), response_format=({"type": "text"},))
+        fields.only(best_of=(1, self.choices))
         fields.ignore("model", "user", "metadata", "store", "service_tier")
         fields.ignore("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
         fields.ignore("safety_identifier", "request_id")
         fields.only(priority=(0,), return_token_ids=(False,), return_tokens_as_token_ids=(False,))
         self.prompts, settings = self._read_own(fields)
-        self.params = SamplingParams(**{"temperature": 1.0, **fields.sampling(), **settings})
+        self.prompt_alternatives = fields.count("prompt_logprobs", None, 0, MAX_ALTERNATIVES)
+        if self.prompt_alternatives is not None:
+            if self.streams:
+                raise RequestError("prompt_logprobs is not supported in a stream")
+            settings["prompt_logprobs"] = True
+        settings["top_logprobs"] = max(self.alternatives, self.prompt_alternatives or 0)
+        settings |= fields.sampling() | read_structure(fields)
+        self.params = SamplingParams(**{"temperature": 1.0, **settings})
         fields.finish()
         self.count = len(self.prompts) * self.choices
         require_few(self.count)
@@ -62,11 +79,11 @@ class _OpenAiCall(Call):
     def _build(self) -> list[Request]:
         requests = []
         for prompt in self.prompts:
-            ids = self.served.encode(prompt, self.is_chat)
+            ids = self.served.encode(prompt, self.is_chat, tools=self.tools)
             for index in range(self.choices):
                 checkpoint()
                 params = for_choice(self.params, index)
-                requests.append(self.served.prompts.request(ids, params, self.is_chat))
+                requests.append(self.served.prompts.request(ids, params, self.is_chat, self.tools))
         return requests
 
     @abstractmethod
@@ -86,10 +103,11 @@ class _OpenAiCall(Call):
     def events(self, index: int) -> list[Any]:
         pieces = self.pieces[index]
         newest = pieces[-1]
-        if len(pieces) > 1 and not (newest.text or newest.finish_reason or self._has_logprobs):
+        has_news = newest.text or newest.tool_calls or newest.finish_reason or self._has_logprobs
+        if not has_news and (len(pieces) - 1) % _MOST_SILENT:
             return []
         choices = [self._choice(index, len(pieces) - 1)]
-        usage = _usage([self.requests[index]], len(pieces)) if self.usage_in_each else {}
+        usage = _usage([self.requests[index]], self._length(index)) if self.usage_in_each else {}
         return [{**self.head, "object": self.chunk_object, "choices": choices, **usage}]
 
     def closing_events(self) -> list[Any]:
@@ -106,12 +124,35 @@ class _OpenAiCall(Call):
         return self.params.logprobs
 
     def _choice(self, index: int, start: int) -> dict[str, Any]:
-        pieces = self.pieces[index]
-        reason = _FINISH_REASONS[pieces[-1].finish_reason if pieces else None]
+        reason = self._finish_reason(index)
         return {"index": index, **self._content(index, start), "finish_reason": reason}
 
     def _usage(self) -> dict[str, Any]:
-        return _usage(self.requests[:: self.choices], sum(map(len, self.pieces)))
+        return _usage(self.requests[:: self.choices], sum(map(self._length, range(self.count))))
+
+    def _length(self, index: int) -> int:
+        return len(self.pieces[index])
+
+    def _finish_reason(self, index: int) -> str | None:
+        pieces = self.pieces[index]
+        return _FINISH_REASONS[pieces[-1].finish_reason if pieces else None]
+
+    def _prompt_logprobs(self, index: int) -> dict[str, Any]:
+        """vLLM's field. A token has a rank only if it is among the alternatives."""
+        if self.prompt_alternatives is None:
+            return {}
+
+        def entries(piece: Piece) -> dict[int, Any] | None:
+            ranks = {id_: rank for rank, id_ in enumerate(piece.top_logprobs or (), 1)}
+            found = [(piece.token_id, piece.logprob), *likeliest(piece, self.prompt_alternatives)]
+            text = self.served.token_text
+            each = {
+                i: {"logprob": p, "rank": ranks.get(i), "decoded_token": text(i)} for i, p in found
+            }
+            return None if piece.logprob is None else each
+
+        pieces = scored(self.requests[index].prompt, self.pieces[index])
+        return {"prompt_logprobs": map(entries, pieces)}
 
 
 def _usage(requests: list[Request], new: int) -> dict[str, Any]:
@@ -132,46 +173,71 @@ class CompletionCall(_OpenAiCall):
         is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         prompts = prompt if is_batch else [prompt]
         require_few(len(prompts) * self.choices)
-        alternatives, echo = (
-            fields.count("logprobs", None, 0, MAX_ALTERNATIVES),
-            fields.flag("echo"),
-        )
-        if echo and (alternatives is not None or not all(isinstance(p, str) for p in prompts)):
-            raise RequestError("echo is supported only for text prompts, and without logprobs")
+        alternatives = fields.count("logprobs", None, 0, MAX_ALTERNATIVES)
+        self.alternatives, self.echo = alternatives or 0, fields.flag("echo")
+        limit = fields.count("max_tokens", 16, 0 if self.echo else 1)
+        self.only_echoes = not limit  # the engine still makes one token, which is left out
         fields.only(suffix=("",), add_special_tokens=(True,))
-        self.echoes = prompts if echo else [""] * len(prompts)
         self.offsets: dict[int, int] = {}  # the characters that each choice has sent
         return prompts, {
-            "max_new_tokens": fields.count("max_tokens", 16, 1),
+            "max_new_tokens": limit or 1,
             "logprobs": alternatives is not None,
-            "top_logprobs": alternatives or 0,
+            "prompt_logprobs": self.echo and alternatives is not None,
         }
+
+    def _build(self) -> list[Request]:
+        requests = super()._build()
+        self.echoes: list[tuple[str, list[int]]] = []  # each prompt's text, and its tokens' offsets
+        for prompt, request in zip(self.prompts, requests[:: self.choices], strict=True):
+            checkpoint()
+            text = prompt if isinstance(prompt, str) else None
+            if self.echo and (text is None or self._has_logprobs):
+                self.echoes.append(spelled(self.served, request.prompt, text))
+            else:
+                self.echoes.append((prompt if self.echo else "", []))
+        return requests
 
     @property
     def reply_size(self) -> int:
-        return super().reply_size + self.choices * sum(map(len, self.echoes))
+        return super().reply_size + self.choices * sum(len(text) for text, _ in self.echoes)
+
+    def _length(self, index: int) -> int:
+        return 0 if self.only_echoes else super()._length(index)
+
+    def _finish_reason(self, index: int) -> str | None:
+        return "length" if self.only_echoes else super()._finish_reason(index)
 
     def _content(self, index: int, start: int) -> dict[str, Any]:
-        pieces, offsets = self.pieces[index][start:], []
-        text = "" if start else self.echoes[index // self.choices]
-        text += "".join(piece.text for piece in pieces)
+        pieces = self.pieces[index][start : self._length(index)]
+        echo, echo_offsets = ("", []) if start else self.echoes[index // self.choices]
+        content = {"text": echo + "".join(piece.text for piece in pieces), "logprobs": None}
+        content |= self._prompt_logprobs(index)
         if not self._has_logprobs:
-            return {"text": text, "logprobs": None}
+            return content
+        is_scored = self.echo and not start and self.pieces[index]  # a deadline may have come first
+        offsets = []
         for piece in pieces:
-            offsets.append(self.offsets.get(index, 0))
+            offsets.append(self.offsets.get(index, len(echo)))
             self.offsets[index] = offsets[-1] + len(piece.text)
-        logprobs = {
-            "tokens": (self.served.token_text(piece.token_id) for piece in pieces),
-            "token_logprobs": (piece.logprob for piece in pieces),
-            "top_logprobs": map(self._alternatives, pieces),
-            "text_offset": iter(offsets),
-        }
-        return {"text": text, "logprobs": logprobs}
 
-    def _alternatives(self, piece: Piece) -> dict[str, float | None]:
+        def every() -> Iterator[Piece]:
+            prompt = self.requests[index].prompt
+            return chain(scored(prompt, self.pieces[index]) if is_scored else (), pieces)
+
+        logprobs = {
+            "tokens": (self.served.token_text(piece.token_id) for piece in every()),
+            "token_logprobs": (piece.logprob for piece in every()),
+            "top_logprobs": map(self._alternatives, every()),
+            "text_offset": chain(echo_offsets if is_scored else (), offsets),
+        }
+        return content | {"logprobs": logprobs}
+
+    def _alternatives(self, piece: Piece) -> dict[str, float] | None:
         """Always with the chosen token. Of two that are spelled alike, the likelier stays."""
-        found: dict[str, float | None] = {}
-        for id_, logprob in [*(piece.top_logprobs or {}).items(), (piece.token_id, piece.logprob)]:
+        if piece.logprob is None:  # a prompt's first token
+            return None
+        found: dict[str, float] = {}
+        for id_, logprob in [*likeliest(piece, self.alternatives), (piece.token_id, piece.logprob)]:
             found.setdefault(self.served.token_text(id_), logprob)
         return found
 
@@ -181,22 +247,36 @@ class ChatCall(_OpenAiCall):
     reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _read_own(self, fields: Fields) -> tuple[list[Any], dict[str, Any]]:
-        messages = read_messages(fields, self.served)
+        messages, self.tools = read_chat(fields, self.served)
         logprobs = fields.flag("logprobs")
-        alternatives = fields.count("top_logprobs", 0, 0, MAX_ALTERNATIVES)
-        if alternatives and not logprobs:
+        self.alternatives = fields.count("top_logprobs", 0, 0, MAX_ALTERNATIVES)
+        if self.alternatives and not logprobs:
             raise RequestError("top_logprobs needs logprobs to be true")
         fields.only(echo=(False,), modalities=(["text"],), safe_prompt=(False,))
         fields.only(reasoning_effort=("none",), verbosity=("medium",))
-        fields.ignore("parallel_tool_calls", "prediction")  # a prediction only saves time
+        fields.ignore("prediction")  # it only saves time
         limit = fields.count("max_completion_tokens", fields.count("max_tokens", None, 1), 1)
-        settings = {"max_new_tokens": limit, "logprobs": logprobs, "top_logprobs": alternatives}
-        return [messages], settings
+        return [messages], {"max_new_tokens": limit, "logprobs": logprobs}
+
+    def reply(self) -> Any:
+        return super().reply() | self._prompt_logprobs(0)
+
+    def _calls(self, index: int) -> list[dict[str, Any]]:
+        return [call for piece in self.pieces[index] for call in piece.tool_calls or ()]
+
+    def _finish_reason(self, index: int) -> str | None:
+        reason = super()._finish_reason(index)
+        return "tool_calls" if reason == "stop" and self._calls(index) else reason
 
     def _content(self, index: int, start: int) -> dict[str, Any]:
         pieces = self.pieces[index][start:]
-        message = {} if start else {"role": "assistant"}
+        message: dict[str, Any] = {} if start else {"role": "assistant"}
         message["content"] = "".join(piece.text for piece in pieces)
+        if new := sum(len(piece.tool_calls or ()) for piece in pieces):
+            calls = self._calls(index)
+            if self.streams:
+                calls = [{"index": number, **call} for number, call in enumerate(calls)]
+            message |= {"content": message["content"] or None, "tool_calls": calls[-new:]}
         logprobs = {"content": map(self._logprobs, pieces)} if self._has_logprobs else None
         return {"delta" if self.streams else "message": message, "logprobs": logprobs}
 
@@ -205,11 +285,11 @@ class ChatCall(_OpenAiCall):
             text, data = self.served.token_text(token), self.served.token_bytes(token)
             return {"token": text, "logprob": logprob, "bytes": list(data)}
 
-        top = [entry(*item) for item in (piece.top_logprobs or {}).items()]
+        top = [entry(*item) for item in likeliest(piece, self.alternatives)]
         return {**entry(piece.token_id, piece.logprob), "top_logprobs": top}
 
 
-def read_messages(fields: Fields, served: Served) -> list[dict[str, Any]]:
+def read_chat(fields: Fields, served: Served) -> tuple[list[dict[str, Any]], Tools | None]:
     """Takes the fields that decide a chat's prompt."""
     messages, max_length = fields.take("messages"), served.prompts.max_length
     if not isinstance(messages, list):
@@ -218,20 +298,21 @@ def read_messages(fields: Fields, served: Served) -> list[dict[str, Any]]:
         raise RequestError(
             f"the prompt has {len(messages)} messages, but max_length is {max_length} tokens"
         )
-    fields.only(tools=([],), tool_choice=("none", "auto"), chat_template_kwargs=({},))
+    tools = offer.read_tools(*map(fields.take, offer.KEYWORDS))
+    fields.only(chat_template_kwargs=({},))
     fields.only(functions=([],), function_call=("none", "auto"))
     fields.only(add_generation_prompt=(True,), continue_final_message=(False,))
     fields.only(add_special_tokens=(False,))
-    return [_plain_message(message) for message in messages]
+    return [_plain_message(message) for message in messages], tools
 
 
 def _plain_message(message: Any) -> dict[str, Any]:
     checkpoint()
     fields = Fields("a message", message)
     role, content = fields.take("role"), fields.take("content")
-    for_template = {key: fields.take(key) for key in ("name", "reasoning_content", "reasoning")}
+    for_template = {key: fields.take(key) for key in _MESSAGE_FIELDS}
     fields.ignore(*_MESSAGE_LABELS)
-    fields.only(tool_calls=([],), prefix=(False,))
+    fields.only(prefix=(False,))
     fields.finish()
     if isinstance(content, list):
         parts = [Fields("a part of a message", part) for part in content]

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from neuron_mixtral.core.completion import Piece
 from neuron_mixtral.engine.request import Event, Request
 from neuron_mixtral.engine.worker import Worker
-from neuron_mixtral.errors import NeuronMixtralError
+from neuron_mixtral.errors import NeuronMixtralError, RequestError
 from neuron_mixtral.serving import offload, wire
 from neuron_mixtral.serving.admission import Claim, Places, Refusal
-from neuron_mixtral.serving.call import ENTRY_BYTES, MAX_SEQUENCES, Call, Served
+from neuron_mixtral.serving.call import ENTRY_BYTES, MAX_SEQUENCES, Call, Served, scores_size
 from neuron_mixtral.serving.metrics import Metrics
 from neuron_mixtral.serving.settings import DEFAULT_QUEUE, ServerSettings
 
@@ -104,6 +104,9 @@ class Service:
                 self._wake_pending = True
                 loop.call_soon_threadsafe(self._distribute)
 
+        scores = sum(map(scores_size, requests))
+        call.kept_bytes += scores
+        claim.keep(scores)
         try:
             worker.submit(requests, listen)
             self.metrics.prompt_tokens.inc(sum(len(request.prompt) for request in requests))
@@ -128,6 +131,8 @@ class Service:
             index, event = await inbox.get()
             if isinstance(event, Refusal):
                 raise event
+            if isinstance(event, RequestError):  # a grammar that could not go on
+                raise Refusal(call.invalid_status, str(event))
             if isinstance(event, NeuronMixtralError):
                 raise Refusal(503 if self.draining else 500, str(event))
             now, pieces = time.monotonic(), call.pieces[index]

@@ -1,5 +1,6 @@
 """`{"inputs", "parameters"}`, as Hugging Face's TGI answers it and as AWS's LMI does."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -11,6 +12,8 @@ from neuron_mixtral.errors import RequestError
 from neuron_mixtral.serving.body import MAX_ALTERNATIVES, Fields
 from neuron_mixtral.serving.call import Call, require_few
 from neuron_mixtral.serving.offload import checkpoint
+from neuron_mixtral.serving.prompt_tokens import scored
+from neuron_mixtral.serving.structured import read_structure
 
 _FINISH_REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length"}
 _ERROR_TYPES = {401: "unauthorized", 429: "overloaded"}
@@ -41,7 +44,10 @@ class TgiCall(Call):
         if self.streams and len(self.texts) > 1:
             raise RequestError("stream takes one input, not a list")
         self.full_text = fields.flag("return_full_text", self.default_full_text)
-        self.details = fields.flag("details", self.default_details)
+        self.prefill = fields.flag("decoder_input_details")
+        if self.prefill and self.streams:
+            raise RequestError("decoder_input_details is not supported in a stream")
+        self.details = fields.flag("details", self.default_details) or self.prefill
         self.truncate = fields.count("truncate", None, 1)
         self.params = self._params(fields, salt, is_bare=given is None)
 
@@ -58,7 +64,7 @@ class TgiCall(Call):
 
     def _params(self, fields: Fields, salt: str | None, is_bare: bool) -> SamplingParams:
         do_sample = fields.checked("do_sample", None, validation.boolean)
-        settings = fields.sampling()
+        settings = fields.sampling() | read_structure(fields) | {"prompt_logprobs": self.prefill}
         if settings["cache_salt"] is None:
             settings["cache_salt"] = salt
         elif salt not in (None, settings["cache_salt"]):
@@ -66,7 +72,7 @@ class TgiCall(Call):
         settings["max_new_tokens"] = fields.count("max_new_tokens", self.default_max_new_tokens, 1)
         settings["top_logprobs"] = fields.count("top_n_tokens", 0, 0, MAX_ALTERNATIVES)
         fields.only(best_of=(1,), n=(1,), num_beams=(1,))
-        fields.only(decoder_input_details=(False,), watermark=(False,))
+        fields.only(watermark=(False,))
         fields.finish()
         asked = SamplingParams(**settings, logprobs=self.details or self.streams)
         checkpoint()
@@ -88,7 +94,7 @@ class TgiCall(Call):
         for index, pieces in enumerate(self.pieces):
             replies.append({"generated_text": self._text(index)})
             if self.details:
-                details = {**self._details(index), "prefill": []}
+                details = {**self._details(index), "prefill": self._prefill(index)}
                 details["tokens"] = map(self._token, pieces)
                 if self.params.top_logprobs:
                     details["top_tokens"] = map(self._top_tokens, pieces)
@@ -122,6 +128,10 @@ class TgiCall(Call):
             "input_length": len(request.prompt),
             "seed": sequence.seed if sampling_temperature(sequence.params) else None,
         }
+
+    def _prefill(self, index: int) -> Iterator[dict[str, Any]]:
+        for piece in scored(self.requests[index].prompt, self.pieces[index]):
+            yield self._entry(piece.token_id, self.served.token_text(piece.token_id), piece.logprob)
 
     def _token(self, piece: Piece) -> dict[str, Any]:
         """Clients drop special tokens, so one that carries held-back text must not be marked."""

@@ -8,7 +8,7 @@ from neuron_mixtral.engine.request import Request
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.serving.body import Fields
 from neuron_mixtral.serving.call import Call
-from neuron_mixtral.serving.openai import ChatCall, read_messages
+from neuron_mixtral.serving.openai import ChatCall, read_chat
 from neuron_mixtral.serving.tgi import TgiCall
 from neuron_mixtral.text.tokenizer import Tokenizer
 
@@ -52,9 +52,9 @@ class VllmTokenizeCall(_TokenizeCall):
         fields.ignore("model")
         fields.only(return_token_strs=(False,))
         if body.get("messages") is not None:
-            messages = read_messages(fields, self.served)
+            messages, tools = read_chat(fields, self.served)
             fields.finish()
-            self.ids = self._tokenizer.encode_chat(messages, self.served.prompts.max_length)
+            self.ids = self._tokenizer.encode_chat(messages, self.served.prompts.max_length, tools)
         else:
             text = validation.text(RequestError, "prompt", fields.take("prompt"))
             add_special_tokens = fields.flag("add_special_tokens", True)

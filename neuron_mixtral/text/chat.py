@@ -1,9 +1,10 @@
 """Messages to a prompt, through the checkpoint's chat template."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from neuron_mixtral.core import validation
 from neuron_mixtral.errors import RequestError
@@ -20,42 +21,42 @@ class ChatTemplate:
     special: Mapping[str, str]  # bos_token and so on
     system_goes_last: bool  # which user turn takes the system text, if the template will not
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message], tools: Sequence[Any] = ()) -> str:
         """The messages as they are if the template takes them all, or else rearranged."""
-        if "tool_calls" not in self.source and any("tool_calls" in m for m in messages):
-            raise RequestError("the chat template has no place for a message's tool_calls")
         with suppress(RequestError):
-            return self._render_all(messages)
+            return self._render_all(messages, tools)
         alternating = turns.alternating(messages)
         with suppress(RequestError):
             if alternating != messages:
-                return self._render_all(alternating)
-        return self._render_all(turns.without_system(alternating, self.system_goes_last))
+                return self._render_all(alternating, tools)
+        return self._render_all(turns.without_system(alternating, self.system_goes_last), tools)
 
     def frame(self) -> str:
         """What the template writes around ordinary turns."""
         roles = "system", "user", "assistant", "user"
         return self.render([{"role": role, "content": "a"} for role in roles])
 
-    def _render_all(self, messages: list[Message]) -> str:
+    def _render_all(self, messages: list[Message], tools: Sequence[Any]) -> str:
         """Many templates skip a turn whose role they do not expect there, and say nothing."""
         tagged = [
             {**message, "content": message["content"] and _TAG.format(index)}
             for index, message in enumerate(messages)
         ]
-        printed = set(_TAGS.findall(self._render(tagged)))
+        printed = set(_TAGS.findall(self._render(tagged, tools)))
         for index, message in enumerate(messages):
-            if message["content"] and str(index) not in printed:
+            # Hermes's template, like Mistral's, has no place for words beside a call.
+            if message["content"] and str(index) not in printed and "tool_calls" not in message:
                 role = validation.brief(message["role"])
                 raise RequestError(f"the chat template leaves out a message whose role is {role}")
-        return self._render(messages)
+        return self._render(messages, tools)
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[Message], tools: Sequence[Any]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
             rendered, _ = render_jinja_template(
                 conversations=[messages],
+                tools=list(tools) or None,
                 chat_template=self.source,
                 add_generation_prompt=True,
                 **self.special,

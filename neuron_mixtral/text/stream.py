@@ -16,7 +16,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         starts_text = starts_text or all(map(tokenizer.is_special, prompt))
-        self._strip_space = starts_text and tokenizer.strips_first_space
+        self.strips_space = starts_text and tokenizer.strips_first_space  # until the text begins
         for token in prompt[-3:]:  # the prompt may end inside a character
             self._utf8.decode(tokenizer.token_bytes(token))
 
@@ -24,8 +24,8 @@ class Detokenizer:
         if self._tokenizer.is_special(token):
             return ""
         data = self._tokenizer.token_bytes(token)
-        if self._strip_space and data:
-            data, self._strip_space = data.removeprefix(b" "), False
+        if self.strips_space and data:
+            data, self.strips_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)
 
     def special_text(self, token: int) -> str:

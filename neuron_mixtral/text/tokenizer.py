@@ -10,11 +10,15 @@ from typing import Any
 
 import tokenizers
 
+from neuron_mixtral.core import validation
 from neuron_mixtral.errors import CheckpointError, RequestError
 from neuron_mixtral.text import pretrained, turns
 from neuron_mixtral.text.chat import ChatTemplate
 from neuron_mixtral.text.controls import Controls
 from neuron_mixtral.text.files import read_object, read_optional_object, read_text
+from neuron_mixtral.text.tools import history
+from neuron_mixtral.text.tools.formats import FORMATS, ToolFormat
+from neuron_mixtral.text.tools.offer import Tools
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Ends the name of a piece that is spelled like an earlier one, since names must differ.
@@ -74,10 +78,11 @@ class Tokenizer:
         """Write a form that reads the same under any version of transformers."""
         self._backend.save(str(folder / "tokenizer.json"))
         named = [{"name": name, "template": text} for name, text in self._templates.items()]
+        only = None if "tool_use" in self._templates else self._templates.get("default")
         config = {
             _SAVED_BY_US: True,
             "tokenizer_class": pretrained.AS_STORED,
-            "chat_template": self._templates.get("default") or named or None,
+            "chat_template": only or named or None,
             "split_special_tokens": self._backend.encode_special_tokens,
             **dict(sorted(self._special.items())),
         }
@@ -109,16 +114,37 @@ class Tokenizer:
         kept = ids[:1] if ids[0] == self.bos_id else []
         return kept + ids[len(ids) - keep_last + len(kept) :]
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], max_length: int) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], max_length: int, tools: Tools | None = None
+    ) -> list[int]:
         """Only the template writes control tokens: what the messages spell stays text."""
         checked, template = turns.checked(messages), self._template
         self._require_room(sum(len(message["content"]) for message in checked), max_length)
         try:
-            text = template.render(self._controls.escape(checked))
+            if tools or history.has_tools(checked):
+                controls, offered = self._tool_controls, tools.definitions if tools else []
+                text = self.tool_format.render(history.checked(checked), offered, controls.escape)
+                validation.text(RequestError, "the rendered chat", text)
+            else:
+                controls = self._controls
+                text = template.render(controls.escape(checked))
         except RecursionError:
             raise RequestError("a message is nested too deeply") from None
         self._require_room(len(text), max_length)
-        return _encode(self._controls.backend_for(text), text, False)
+        return _encode(controls.backend_for(text), text, False)
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        added = {token.content for token in self._added.values()}
+        space = " " if self.strips_first_space else ""
+        formats = (kind(self._template, self._templates, added, space) for kind in FORMATS)
+        return next(each for each in formats if each.fits())
+
+    @cached_property
+    def _tool_controls(self) -> Controls:
+        more = set(self.tool_format.markers) & set(self.tool_format.added)
+        own = self._controls
+        return own if more <= own.spellings else Controls(self._backend, own.spellings | more)
 
     @cached_property
     def _template(self) -> ChatTemplate:

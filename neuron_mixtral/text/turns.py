@@ -18,8 +18,9 @@ def checked(messages: Any) -> list[Message]:
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping):
             raise RequestError(f"message {index} must be an object with a role and content")
-        for key in ("role", "content"):
-            validation.text(RequestError, f"the {key} of message {index}", message.get(key))
+        validation.text(RequestError, f"the role of message {index}", message.get("role"))
+        if message.get("content") is not None or not message.get("tool_calls"):
+            validation.text(RequestError, f"the content of message {index}", message.get("content"))
         if not re.fullmatch("[a-z_]+", message["role"]):
             raise RequestError(
                 f"the role of message {index} is {validation.brief(message['role'])}; roles are "
@@ -28,7 +29,8 @@ def checked(messages: Any) -> list[Message]:
         if message.get("prefix"):
             raise RequestError(f"message {index} sets prefix; continuing a turn is not supported")
     # Clients send unused fields as null or [], and some templates take `tool_calls: []` for a call.
-    return [{k: v for k, v in each.items() if v is not None and v != []} for each in messages]
+    used = ({k: v for k, v in each.items() if v is not None and v != []} for each in messages)
+    return [{**each, "content": each.get("content", "")} for each in used]
 
 
 def alternating(messages: list[Message]) -> list[Message]:
@@ -40,8 +42,7 @@ def alternating(messages: list[Message]) -> list[Message]:
         turns.append({"role": "user", "content": ""})
     for role, group in groupby(others, lambda message: message["role"]):
         run = list(group)
-        is_text = role in ("user", "assistant") and not any("tool_calls" in m for m in run)
-        turns += [_joined(run)] if is_text else run
+        turns += [_joined(run)] if role in ("user", "assistant") else run
     return turns
 
 
@@ -57,4 +58,6 @@ def without_system(turns: list[Message], in_last: bool) -> list[Message]:
 
 
 def _joined(run: list[Message]) -> Message:
-    return {**run[0], "content": _BLANK_LINE.join(m["content"] for m in run if m["content"])}
+    joined = {**run[0], "content": _BLANK_LINE.join(m["content"] for m in run if m["content"])}
+    calls = [call for message in run for call in message.get("tool_calls", ())]
+    return joined | {"tool_calls": calls} if calls else joined

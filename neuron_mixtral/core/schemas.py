@@ -1,0 +1,89 @@
+"""Checks a JSON schema or a regex for its size, before anything compiles it.
+
+llguidance bounds most of its own work. These limits cover the rest: it can take minutes over a long
+pattern or a wide object, and a long chain of references overflows its stack and ends the process.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from neuron_mixtral.core import validation
+from neuron_mixtral.errors import RequestError
+
+Schema = dict[str, Any]
+
+MAX_CHARACTERS = 2**17
+MAX_PATTERN = 2**13
+MAX_DEPTH = 64
+MAX_REFERENCE_DEPTH = 1000
+_MOST_ENTRIES = {"properties": 400, "patternProperties": 8}
+
+
+def checked_schema(name: str, value: Any) -> Schema:
+    """A copy in plain JSON values, from a mapping, JSON text or a pydantic model."""
+    if hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    if isinstance(value, Mapping):
+        value = json_text(name, dict(value))
+    if not isinstance(value, str):
+        raise RequestError(f"{name} must be a JSON schema, not {validation.brief(value)}")
+    _require_at_most(name, len(value), MAX_CHARACTERS, "characters")
+    try:
+        schema = json.loads(value)
+    except (ValueError, RecursionError) as fault:
+        raise RequestError(f"{name} is not valid JSON: {fault}") from None
+    if not isinstance(schema, dict):
+        raise RequestError(f"{name} must be a JSON object, not {validation.brief(schema)}")
+    if "x-guidance" in schema:  # it could lift the bound on white space, or skip keywords
+        raise RequestError(f"x-guidance in {name} is not supported")
+    _check_shape(name, schema)
+    json_text(name, schema)  # text can spell NaN, or a lone surrogate
+    return schema
+
+
+def checked_regex(name: str, value: Any) -> str:
+    if not validation.text(RequestError, name, value):
+        raise RequestError(f"{name} is empty")
+    _require_at_most(name, len(value), MAX_PATTERN, "characters")
+    return value
+
+
+def json_text(name: str, value: Any) -> str:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as fault:
+        raise RequestError(f"{name} is not valid JSON: {fault}") from None
+    return validation.text(RequestError, name, text)
+
+
+def _check_shape(name: str, schema: Schema) -> None:
+    """No chain passes a reference twice, so the sum of their depths bounds the longest."""
+    references: dict[tuple[int, str], int] = {}
+
+    def visit(node: Any, depth: int, scope: int) -> None:
+        _require_at_most(name, depth, MAX_DEPTH, "levels of nesting")
+        if isinstance(node, dict):
+            if any(isinstance(node.get(key), str) for key in ("$id", "id")):
+                scope = id(node)  # below here, the same reference can mean something else
+            if isinstance(target := node.get("$ref"), str):
+                references[scope, target] = max(depth, references.get((scope, target), 0))
+            if isinstance(pattern := node.get("pattern"), str):
+                _require_at_most(name, len(pattern), MAX_PATTERN, "characters in a pattern")
+            for key, most in _MOST_ENTRIES.items():
+                if isinstance(entries := node.get(key), dict):
+                    _require_at_most(name, len(entries), most, f"{key} in one object")
+                    longest = max(map(len, entries), default=0)
+                    _require_at_most(name, longest, MAX_PATTERN, f"characters in a key of {key}")
+        for child in node.values() if isinstance(node, dict) else node:
+            if isinstance(child, dict | list):
+                visit(child, depth + 1, scope)
+
+    visit(schema, 1, 0)
+    total = sum(references.values())
+    _require_at_most(name, total, MAX_REFERENCE_DEPTH, "levels of nesting through $ref")
+
+
+def _require_at_most(name: str, count: int, most: int, what: str) -> None:
+    if count > most:
+        raise RequestError(f"{name} has {count} {what}, and the limit is {most}")

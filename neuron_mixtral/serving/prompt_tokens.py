@@ -1,0 +1,35 @@
+"""A prompt token by token, for the replies that repeat it with its scores."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice, repeat
+
+from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.serving.call import Served
+from neuron_mixtral.text.stream import Detokenizer
+
+
+def scored(prompt: Sequence[int], answer: Sequence[Piece]) -> Iterator[Piece]:
+    """A piece with no text for each token. There are none until the answer has begun."""
+    if answer and (logprobs := answer[0].prompt_logprobs):
+        tops = answer[0].prompt_top_logprobs or repeat(None)
+        for token, logprob, top in zip(prompt, logprobs, tops, strict=False):
+            yield Piece("", token, logprob, top)
+
+
+def spelled(served: Served, prompt: Sequence[int], text: str | None) -> tuple[str, list[int]]:
+    """The prompt's text, decoded if it came as ids, and where each token begins in it."""
+    if served.prompts.tokenizer is None:
+        return "", [0] * len(prompt)
+    detokenizer, parts, offsets, at = Detokenizer(served.prompts.tokenizer, [], True), [], [], 0
+    for token in prompt:
+        offsets.append(at if text is None else min(at, len(text)))
+        special = detokenizer.special_text(token)
+        is_written = text is not None and special and text.startswith(special, at)
+        parts.append(special if is_written else detokenizer.add(token))
+        at += len(parts[-1])
+    return "".join(parts) if text is None else text, offsets
+
+
+def likeliest(piece: Piece, count: int) -> list[tuple[int, float]]:
+    """The prompt and the answer share one setting, so either may have more than it asked for."""
+    return list(islice((piece.top_logprobs or {}).items(), count))
