@@ -107,7 +107,7 @@ class LocalServer(contextlib.AbstractContextManager):
         self._server.should_exit = True
         self.thread.join(10)
 
-    invoke = Server.invoke
+    invoke, metric = Server.invoke, Server.metric
 
     def wait_until_idle(self):
         wait_until(lambda: not self.service.open_exchanges and not self.worker.engine.busy)

@@ -146,8 +146,7 @@ def test_keys_that_change_nothing_are_accepted():
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"role": "tool"}, "leaves out a message whose role is 'tool'"),
-        ({"tool_calls": [{"id": "a"}]}, "no place for a message's tool_calls"),
+        ({"role": "critic"}, "leaves out a message whose role is 'critic'"),
         ({"prefix": True}, "message 1 sets prefix"),
     ],
 )

@@ -117,8 +117,8 @@ def test_the_hub_client(server, expected):
     assert (last.generated_text, last.details.finish_reason) == (text[:-3], "stop_sequence")
     assert client.text_generation("Many words. Hello", truncate=2, **asked) == text
     assert client.chat_completion(MESSAGES, max_tokens=2).usage.completion_tokens == 2
-    with pytest.raises(ValidationError, match="decoder_input_details"):
-        client.text_generation("Hello", details=True, decoder_input_details=True, **asked)
+    with pytest.raises(ValidationError, match="watermark"):
+        client.text_generation("Hello", watermark=True, **asked)
 
 
 def test_boto3_through_a_gateway_that_cuts_anywhere(server, expected):
@@ -163,7 +163,7 @@ def test_concurrent_answers_equal_solo_ones_and_streams_equal_plain_ones(server)
     ("body", "status", "message"),
     [
         ({"inputs": "a", "parameters": {"num_beams": 2}}, 422, "num_beams = 2 is not"),
-        ({"inputs": "a", "parameters": {"grammar": {}}}, 422, "'grammar' is not supported"),
+        ({"inputs": "a", "parameters": {"grammar": {}}}, 422, "the type of grammar must be"),
         ({"inputs": "a", "max_new_tokens": 5}, 422, "'max_new_tokens' is not supported"),
         ({"inputs": "a", "parameters": {"stop": ["a"] * 33}}, 422, "stop takes up to 32"),
         ({"inputs": "a " * 95}, 422, "97 tokens, but max_length is 96"),
@@ -173,8 +173,8 @@ def test_concurrent_answers_equal_solo_ones_and_streams_equal_plain_ones(server)
         ({"prompt": "a", "suffix": "b"}, 400, "suffix = 'b' is not supported"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens must be at least 1"),
         ({"prompt": ["a"] * 100, "n": 2}, 400, "1 to 128 answers, not 200"),
-        ({"messages": MESSAGES, "tools": [{}]}, 400, "tools = [{}] is not supported"),
-        ({"messages": MESSAGES, "response_format": {"type": "json_object"}}, 400, "response_fo"),
+        ({"messages": MESSAGES, "tools": [{}]}, 400, "tools[0] must look like"),
+        ({"messages": MESSAGES, "response_format": {"type": "xml"}}, 400, "response_format"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         (b"{", 400, "not valid JSON"),
         (b'{"a":' * 40 + b"1" + b"}" * 40, 400, "nested more than 32"),
@@ -258,7 +258,16 @@ KEYS = [
     "top_n_tokens",
     "best_of",
     "tools",
+    "tool_choice",
+    "tool_calls",
+    "function",
     "response_format",
+    "grammar",
+    "guided_json",
+    "guided_regex",
+    "structured_outputs",
+    "prompt_logprobs",
+    "decoder_input_details",
     "inputs",
     "prompt",
     "messages",

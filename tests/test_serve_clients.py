@@ -152,7 +152,7 @@ def test_one_that_can_is_refused_by_name(server, extra):
 def test_the_order_of_turns_and_their_reasoning_are_left_to_the_template(server, monkeypatch):
     messages, seen = [{"role": "assistant", "content": "a", "reasoning_content": "b"}], []
     messages += MESSAGES * 2
-    monkeypatch.setattr(Tokenizer, "encode_chat", lambda _, given, __: seen.append(given) or [1])
+    monkeypatch.setattr(Tokenizer, "encode_chat", lambda _, given, *__: seen.append(given) or [1])
     assert said(server.invoke(CHAT | {"messages": messages})) and seen == [messages]
 
 

@@ -2,10 +2,13 @@
 
 import gc
 
+import openai
+import pydantic
 import pytest
 
 from neuron_mixtral import NeuronMixtral
 from tests import models, quality
+from tests.servers import LocalServer
 
 pytestmark = pytest.mark.slow
 QUESTIONS = ["Hi", "What is the capital of France?", "List three primes, and say why each is one."]
@@ -52,3 +55,37 @@ def test_dense_chat_matches_transformers():
     assert done.text == tokenizer.decode(done.token_ids, skip_special_tokens=True)
     assert "Paris" in done.text
     assert done.finish_reason == "eos"
+
+
+def test_granite_serves_an_agent():
+    class Person(pydantic.BaseModel):
+        name: str
+        age: int
+
+    class Weather(pydantic.BaseModel):
+        city: str
+
+    with (
+        NeuronMixtral.from_pretrained(models.GRANITE, backend="torch", max_length=512) as model,
+        LocalServer(model) as server,
+    ):
+        chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").chat.completions
+        asked = {"model": "any", "temperature": 0, "max_tokens": 40}
+        messages = [{"role": "user", "content": "Ada is 36."}]
+        [choice] = chat.parse(messages=messages, response_format=Person, **asked).choices
+        assert choice.message.parsed == Person(name="Ada", age=36)
+
+        def streamed(**body):
+            with chat.stream(**body) as stream:
+                return stream.get_final_completion()
+
+        asked["tools"] = [openai.pydantic_function_tool(Weather, name="weather")]
+        for create in (chat.parse, streamed):
+            messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+            [choice] = create(messages=messages, **asked).choices
+            [call] = choice.message.tool_calls
+            assert call.function.parsed_arguments == Weather(city="Paris")
+            assert choice.finish_reason == "tool_calls"
+            result = {"role": "tool", "tool_call_id": call.id, "content": "17 degrees"}
+            [choice] = create(messages=[*messages, choice.message, result], **asked).choices
+            assert "17" in choice.message.content and choice.finish_reason == "stop"

@@ -1,10 +1,11 @@
-"""Checks a JSON schema or a regex for its size, before anything compiles it.
+"""Checks a JSON schema or a regex, before anything compiles it.
 
 llguidance bounds most of its own work. These limits cover the rest: it can take minutes over a long
 pattern or a wide object, and a long chain of references overflows its stack and ends the process.
 """
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ def checked_schema(name: str, value: Any) -> Schema:
     if hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
     if isinstance(value, Mapping):
-        value = json_text(name, dict(value))
+        value = json_text(name, dict(value), MAX_CHARACTERS)
     if not isinstance(value, str):
         raise RequestError(f"{name} must be a JSON schema, not {validation.brief(value)}")
     _require_at_most(name, len(value), MAX_CHARACTERS, "characters")
@@ -49,12 +50,19 @@ def checked_regex(name: str, value: Any) -> str:
     return value
 
 
-def json_text(name: str, value: Any) -> str:
+def json_text(name: str, value: Any, most: float = math.inf) -> str:
+    """Written in parts, so that a huge value is refused early and does not keep the GIL."""
+    parts, size = [], 0
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        for part in json.JSONEncoder(ensure_ascii=False, allow_nan=False).iterencode(value):
+            parts.append(part)
+            if (size := size + len(part)) > most:
+                break
     except (TypeError, ValueError, RecursionError) as fault:
         raise RequestError(f"{name} is not valid JSON: {fault}") from None
-    return validation.text(RequestError, name, text)
+    if size > most:
+        raise RequestError(f"{name} is too large: the limit is {most} characters")
+    return validation.text(RequestError, name, "".join(parts))
 
 
 def _check_shape(name: str, schema: Schema) -> None:
@@ -70,6 +78,7 @@ def _check_shape(name: str, schema: Schema) -> None:
                 references[scope, target] = max(depth, references.get((scope, target), 0))
             if isinstance(pattern := node.get("pattern"), str):
                 _require_at_most(name, len(pattern), MAX_PATTERN, "characters in a pattern")
+            _check_counts(name, node)
             for key, most in _MOST_ENTRIES.items():
                 if isinstance(entries := node.get(key), dict):
                     _require_at_most(name, len(entries), most, f"{key} in one object")
@@ -82,6 +91,14 @@ def _check_shape(name: str, schema: Schema) -> None:
     visit(schema, 1, 0)
     total = sum(references.values())
     _require_at_most(name, total, MAX_REFERENCE_DEPTH, "levels of nesting through $ref")
+
+
+def _check_counts(name: str, node: Schema) -> None:
+    required, fewest = node.get("required"), node.get("minProperties")
+    count = len(required) if isinstance(required, list) else 0
+    _require_at_most(name, count, _MOST_ENTRIES["properties"], "required properties in one object")
+    if isinstance(fewest, int | float) and fewest > count + 1:  # a grammar lets keys repeat
+        raise RequestError(f"minProperties in {name} can be at most one more than are required")
 
 
 def _require_at_most(name: str, count: int, most: int, what: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -32,7 +32,7 @@ class Grammars:
         if isinstance(matcher, str):
             raise RequestError(f"{name} is invalid or not supported: {matcher}")
         bits = self._bits(frozenset(endings))
-        return Follower(name, matcher.deep_copy(), self._vocabulary, bits)
+        return Follower(name, matcher, self._vocabulary, bits)
 
     def _compile(self, grammar: str) -> LLMatcher | str:
         """A matcher that is only ever copied, or what is wrong with the grammar."""
@@ -50,10 +50,15 @@ class Follower:
     """The `Constraint` for one answer under one grammar."""
 
     def __init__(
-        self, name: str, matcher: LLMatcher, vocabulary: LLTokenizer, endings: np.ndarray
+        self, name: str, start: LLMatcher, vocabulary: LLTokenizer, endings: np.ndarray
     ) -> None:
-        self._name, self._matcher, self._vocabulary = name, matcher, vocabulary
+        self._name, self._start, self._vocabulary = name, start, vocabulary
         self._endings = endings
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """Copied only now, so that requests that wait take no memory for it."""
+        return self._start.deep_copy()
 
     def allowed(self) -> np.ndarray:
         words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()

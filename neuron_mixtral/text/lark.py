@@ -10,6 +10,8 @@ from neuron_mixtral.core.schemas import Schema
 # A space, or a new line with its indent. With no bound, a model can write spaces to its last token.
 _SPACE = r" |\n[ \t]{0,32}"
 GAP = f"/{_SPACE}/?"
+# No \u escape: with one, a further key could repeat a listed one, and give it any value.
+_OPTIONS = {"whitespace_pattern": _SPACE, "json_allowed_escapes": 'nrbtf"\\'}
 
 
 def grammar(rules: Mapping[str, str]) -> str:
@@ -23,7 +25,7 @@ def literal(text: str) -> str:
 
 
 def json_value(schema: Schema) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": _SPACE}})
+    return "%json " + json.dumps({**schema, "x-guidance": _OPTIONS})
 
 
 def schema_grammar(schema: Schema) -> str:

@@ -123,7 +123,8 @@ class Tokenizer:
         try:
             if tools or history.has_tools(checked):
                 controls, offered = self._tool_controls, tools.definitions if tools else []
-                text = self.tool_format.render(history.checked(checked), offered, controls.escape)
+                chat = history.checked(checked, lambda size: self._require_room(size, max_length))
+                text = self.tool_format.render(chat, offered, controls.escape)
                 validation.text(RequestError, "the rendered chat", text)
             else:
                 controls = self._controls

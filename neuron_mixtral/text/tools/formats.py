@@ -11,12 +11,11 @@ from typing import Any, ClassVar
 from neuron_mixtral.core import validation
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.text import turns
-from neuron_mixtral.text.chat import ChatTemplate
+from neuron_mixtral.text.chat import ChatTemplate, Definitions
 from neuron_mixtral.text.tools.history import dumped, parsed, written
 from neuron_mixtral.text.tools.syntax import CallSyntax, call_id
 from neuron_mixtral.text.turns import Message
 
-Definitions = list[dict[str, Any]]
 Escape = Callable[[Any], Any]  # keeps a value's strings from becoming control tokens
 
 
@@ -111,7 +110,7 @@ class Hermes(ToolFormat):
         tools = [{"type": "function", "function": {"name": "offered"}}]
         with suppress(RequestError):
             text = self.render(chat, tools, lambda value: value)
-            return "offered" in text and bool(re.search(r'<tool_call>\s*\{"name": "probe"', text))
+            return "offered" in text and bool(re.search(r'<tool_call>\s*\{[^<]*"probe"', text))
         return False
 
     def render(self, messages: list[Message], tools: Definitions, escape: Escape) -> str:
@@ -150,16 +149,17 @@ class Granite(ToolFormat):
 class Prompted(ToolFormat):
     """For a model with no format of its own, such as Mixtral-8x7B: it is told one in words.
 
-    The tags have no underscore, since that model tends to put a backslash before one.
+    Calls are a list, whose end ends the answer. Between pairs of tags, a model that wants to add a
+    remark can only make another call.
     """
 
-    syntax = CallSyntax(("<call>",), closer="</call>")
+    syntax = CallSyntax(("<calls>",))
     markers = ()
     _HOW = (
-        "You can use these tools:\n{}\n\nTo use a tool, write\n"
-        '<call>{{"name": "the name of the tool", "arguments": {{...}}}}</call>\n'
-        "once for each call, and then stop. You will get each result between <result> and "
-        "</result>. If you need no tool, or have the results, answer in plain text."
+        "You can use these tools:\n{}\n\nTo use tools, write\n"
+        '<calls>[{{"name": "the name of the tool", "arguments": {{...}}}}]\n'
+        "with an object for each call, and then stop. You will get each result between <result> "
+        "and </result>. If you need no tool, or have the results, answer in plain text."
     )
 
     def fits(self) -> bool:
@@ -184,9 +184,10 @@ class Prompted(ToolFormat):
 
     @staticmethod
     def _with_calls_as_text(message: Message) -> Message:
-        calls = (f"<call>{dumped(written(call))}</call>" for call in message.get("tool_calls", ()))
-        plain = {key: value for key, value in message.items() if key != "tool_calls"}
-        return plain | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+        plain = dict(message)
+        if calls := plain.pop("tool_calls", None):
+            plain["content"] += "<calls>" + dumped([written(call) for call in calls])
+        return plain
 
 
 FORMATS: tuple[type[ToolFormat], ...] = Hermes, Mistral, Granite, Prompted  # the first that fits

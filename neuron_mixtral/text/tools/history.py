@@ -1,7 +1,7 @@
 """Past calls and their results, among a chat's messages."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from neuron_mixtral.core import schemas, validation
@@ -14,10 +14,11 @@ def has_tools(messages: list[Message]) -> bool:
     return any("tool_calls" in message or message["role"] == "tool" for message in messages)
 
 
-def checked(messages: list[Message]) -> list[Message]:
+def checked(messages: list[Message], require_room: Callable[[int], None]) -> list[Message]:
     """Each call with an id and parsed arguments, and each result with its call's id and name.
 
     A result whose call is missing is kept, since clients trim their histories.
+    `require_room` gets the length of the arguments before they are parsed.
     """
     found: list[Message] = []
     unanswered: dict[str, str] = {}  # the names of the latest calls, by id
@@ -29,7 +30,7 @@ def checked(messages: list[Message]) -> list[Message]:
             ):
                 raise RequestError(f"tool_calls in {where} must be a list, and the assistant's")
             calls = [
-                _call(f"call {number} of {where}", call)
+                _call(f"call {number} of {where}", call, require_room)
                 for number, call in enumerate(message["tool_calls"])
             ]
             unanswered = {call["id"]: call["function"]["name"] for call in calls}
@@ -60,11 +61,12 @@ def dumped(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _call(where: str, call: Any) -> dict[str, Any]:
+def _call(where: str, call: Any, require_room: Callable[[int], None]) -> dict[str, Any]:
     function = function_of(where, call)
     arguments = function.get("arguments", "")
     if not isinstance(arguments, str):
         arguments = schemas.json_text(f"the arguments of {where}", arguments)
+    require_room(len(arguments))
     id_ = validation.text(RequestError, f"the id of {where}", call.get("id") or where)
     function = {"name": function["name"], "arguments": parsed(arguments)}
     return {"id": id_, "type": "function", "function": function}

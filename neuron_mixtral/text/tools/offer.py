@@ -35,9 +35,7 @@ def read_tools(
         raise RequestError(f"tools must be a list, not {validation.brief(tools)}")
     if len(tools or ()) > MAX_TOOLS:
         raise RequestError(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}")
-    text = schemas.json_text("tools", tools or [])
-    if len(text) > MAX_CHARACTERS:
-        raise RequestError(f"tools has {len(text)} characters, and the limit is {MAX_CHARACTERS}")
+    text = schemas.json_text("tools", tools or [], MAX_CHARACTERS)
     definitions, arguments = json.loads(text), {}
     for index, tool in enumerate(definitions):
         function = function_of(f"tools[{index}]", tool)
