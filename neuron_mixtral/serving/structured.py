@@ -1,7 +1,7 @@
 """The ways in which OpenAI, TGI and vLLM ask for a schema or a regex."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from neuron_mixtral.core import schemas, validation
@@ -21,7 +21,7 @@ def read_structure(fields: Fields) -> Settings:
 
 
 def _read_each(
-    fields: Fields, readers: dict[str, Callable[[str, Any], Settings]]
+    fields: Fields, readers: Mapping[str, Callable[[str, Any], Settings]]
 ) -> dict[str, Settings]:
     given = {name: value for name in readers if (value := fields.take(name)) is not None}
     return {name: found for name, value in given.items() if (found := readers[name](name, value))}

@@ -64,7 +64,8 @@ class TgiCall(Call):
 
     def _params(self, fields: Fields, salt: str | None, is_bare: bool) -> SamplingParams:
         do_sample = fields.checked("do_sample", None, validation.boolean)
-        settings = fields.sampling() | read_structure(fields) | {"prompt_logprobs": self.prefill}
+        settings = fields.sampling() | read_structure(fields)
+        settings["prompt_logprobs"] = self.prefill
         if settings["cache_salt"] is None:
             settings["cache_salt"] = salt
         elif salt not in (None, settings["cache_salt"]):

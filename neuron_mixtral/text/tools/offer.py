@@ -33,7 +33,7 @@ def read_tools(
     """None if nothing can be called."""
     if tools is not None and not isinstance(tools, list | tuple):
         raise RequestError(f"tools must be a list, not {validation.brief(tools)}")
-    if len(tools or ()) > MAX_TOOLS:
+    if tools and len(tools) > MAX_TOOLS:
         raise RequestError(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}")
     text = schemas.json_text("tools", tools or [], MAX_CHARACTERS)
     definitions, arguments = json.loads(text), {}
