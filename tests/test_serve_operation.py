@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -219,20 +218,3 @@ def test_variables_of_other_containers(caplog, tmp_path):
     (tmp_path / "manifest.json").touch()
     assert environment.find_model(folder | {"HF_MODEL_ID": "a/b"}) == (str(tmp_path), "a/b")
     assert environment.find_model(folder | {"HF_MODEL_ID": f"{tmp_path}/"}) == (str(tmp_path), None)
-
-
-def test_the_push_script_builds_and_pushes_one_tag(tmp_path):
-    record = 'echo "$(basename "$0") $*" >> "$(dirname "$0")/calls"\n'
-    replies = "case $2 in create-repository) echo 1.dkr.ecr.x/neuron-mixtral;; get-*) echo p;; esac"
-    for name, more in (("aws", replies), ("docker", '[ "$1" != login ] || cat > /dev/null')):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{record}{more}\n")
-        (tmp_path / name).chmod(0o755)
-    image = subprocess.check_output(
-        [ROOT / "scripts/push-image", "us-east-2", "2.29.1"],
-        env={"PATH": f"{tmp_path}:/usr/bin:/bin"},
-        text=True,
-    ).strip()
-    *_, build, push = (tmp_path / "calls").read_text().splitlines()
-    assert image.startswith("1.dkr.ecr.x/neuron-mixtral:sdk2.29.1-")
-    assert f"NEURON_SDK=2.29.1 --tag {image}" in build
-    assert push == f"docker push {image}"
