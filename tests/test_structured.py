@@ -41,7 +41,7 @@ SCHEMAS = [
     {"type": "number", "exclusiveMinimum": 0, "maximum": 1.5},
     {"type": "integer", "multipleOf": 7, "minimum": 10, "maximum": 999},
     {"enum": ["</s>", "é\U0001f999", 'a"\\\n', 1.5, None, [1]]},
-    {"type": ["boolean", "null"]},
+    {"anyOf": [{"type": ["boolean", "null"]}, {"const": "\x01a"}]},
     {"type": "array", "items": SMALL, "minItems": 2, "maxItems": 4},
     {"type": "array", "prefixItems": [{"const": "x"}, SMALL], "items": False, "minItems": 2},
     record(name={"type": "string"}, age=SMALL),
@@ -100,7 +100,9 @@ def test_white_space_is_bounded(model):
     assert (json.loads(done.text), done.finish_reason) == ([1], "eos")
 
 
-def test_an_escape_cannot_spell_a_listed_key(model):
+def test_an_escape_can_spell_a_control_character_but_not_a_listed_key(model):
+    assert json.loads(model.generate("a", json_schema={"const": "\x01a"}).text) == "\x01a"
+
     def follows(text):
         asked = {"json_schema": {"properties": {"a": SMALL}}}
         [request] = model._session.requests(["a"], None, asked)

@@ -1,6 +1,7 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from llguidance import regex_to_lark
@@ -10,8 +11,7 @@ from neuron_mixtral.core.schemas import Schema
 # A space, or a new line with its indent. With no bound, a model can write spaces to its last token.
 _SPACE = r" |\n[ \t]{0,32}"
 GAP = f"/{_SPACE}/?"
-# No \u escape: with one, a further key could repeat a listed one, and give it any value.
-_OPTIONS = {"whitespace_pattern": _SPACE, "json_allowed_escapes": 'nrbtf"\\'}
+_NAMES_CONTROL = re.compile(r"\\(u00|x)([01]|7[fF])|\x7f")
 
 
 def grammar(rules: Mapping[str, str]) -> str:
@@ -25,7 +25,13 @@ def literal(text: str) -> str:
 
 
 def json_value(schema: Schema) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _OPTIONS})
+    r"""No \u escapes, with which a further key could repeat a listed one and give it any value.
+
+    Only a schema that names a control character gets them, since nothing else can spell one.
+    """
+    escapes = 'nrbtf"\\' + ("u" if _NAMES_CONTROL.search(json.dumps(schema)) else "")
+    options = {"whitespace_pattern": _SPACE, "json_allowed_escapes": escapes}
+    return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
 def schema_grammar(schema: Schema) -> str:
