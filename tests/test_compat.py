@@ -117,7 +117,6 @@ def test_calls_that_the_cache_cannot_answer_are_refused(windowed):
     for arguments, message in [
         ((token, [31], OFFSETS), "holds 30 tokens, so cannot go on at 31"),
         ((token, [30], None), "start_ids is 0 for row 1, but was 29"),
-        ((token[:1], [10], None), "cannot go back to 10"),
         ((LEFT, None, OFFSETS + 1), "leaves it no token"),
         ((token * 100,), "token id 500"),
         ((torch.ones(4, 2).long(),), "slot 3 does not exist"),
@@ -131,6 +130,14 @@ def test_calls_that_the_cache_cannot_answer_are_refused(windowed):
         model(token, [31], [0, 0, 0])
     with pytest.raises(ValueError, match="batch size 2 is not one of"):
         model.sample(LEFT[:2], 40)
+
+
+def test_a_row_can_go_back_only_as_far_as_its_pages_reach(windowed):
+    model, [prompt] = load(windowed, batch_size=1, n_positions=900), models.prompts(800)
+    model(torch.tensor([prompt]))
+    with pytest.raises(ValueError, match="cannot go back to 10"):
+        model(torch.tensor([[5]]), [10])
+    assert_logits(windowed, model(torch.tensor([[5]]), [760]), [[*prompt[:760], 5]])
 
 
 def test_options_are_honoured_warned_of_or_refused(mixtral):

@@ -18,6 +18,9 @@ from neuron_mixtral.core.hardware import CHIPS, find_instance
 from neuron_mixtral.core.options import Options
 from neuron_mixtral.loading.building import build_artifact
 from tests import commands, models
+from tests.standins import compiled_steps, is_step
+
+DECODE, MIXED = "b3-w1-c288", "b3-w16-c96_b3-w1-c288"  # the step graphs of `commands.SMALL`
 
 
 @pytest.fixture
@@ -39,9 +42,14 @@ def test_only_what_is_new_is_lowered_or_compiled(sdk, compile_, lowerer, tmp_pat
     monkeypatch.setattr(lowerer, "lower", lower)
 
     def work(*flags, **where):
-        before = lower.call_count, len(sdk())
+        """The step graphs lowered and compiled. No other is, unless one of those is."""
+        lower.reset_mock()
+        before = len(sdk())
         assert compile_(*flags, **where).status == 0
-        return lower.call_count - before[0], len(sdk()) - before[1]
+        lowered = sum(is_step(call.args[0].name) for call in lower.call_args_list)
+        compiled = len(compiled_steps(sdk()[before:]))
+        assert (lower.called, len(sdk()) > before) == (lowered > 0, compiled > 0)
+        return lowered, compiled
 
     assert work() == (2, 2)
     assert work() == (0, 0)
@@ -61,9 +69,12 @@ def test_compiling_needs_no_weights(compile_, mixtral, tmp_path):
     source = models.config_only(tmp_path / "model", config)
     [record] = compile_("--json", "--max-length", "32,96", source=source).records()
     manifest = json.loads((tmp_path / "artifact/manifest.json").read_text())
-    shapes = [(g["batch"], g["width"], g["context"]) for g in manifest["graphs"]]
-    assert shapes == [(3, 1, 32), (3, 1, 96), (1, 16, 32), (1, 16, 96)]
+    steps = manifest["graphs"]
+    shapes = [(g["batch"], g["width"], g["context"], g["decode"]["context"]) for g in steps]
+    assert shapes == [(3, 1, 96, 96), (3, 1, 288, 288), (3, 16, 32, 96), (3, 16, 96, 288)]
     assert len(record["graphs"]) == 4
+    assert steps[0]["tensors"].keys() == {*steps[0]["inputs"], *steps[0]["outputs"]}
+    assert steps[0]["tensors"]["logits"] == {"shape": [3, 211], "dtype": "float32"}
     assert (manifest["target"], manifest["compiler_version"]) == ("inf2", "0.0.stand-in")
 
 
@@ -79,13 +90,13 @@ def test_a_failed_compile_names_its_log_and_keeps_the_rest(
     sdk, compile_, tmp_path, monkeypatch, fault, message
 ):
     monkeypatch.setenv("STAND_IN_FAULT", fault)
-    error = compile_("--jobs", "1").error()
-    assert re.search(f"graph b1-w16-c96: neuronx-cc .*{message}", error)
+    error = compile_("--jobs", "1", "--no-fallback").error()
+    assert re.search(f"graph {MIXED}: neuronx-cc .*{message}", error)
     assert "detailed log" in Path(re.search(r"Its log is (\S+)", error)[1]).read_text()
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
     monkeypatch.delenv("STAND_IN_FAULT")
     assert compile_().status == 0
-    assert len(sdk()) == 3
+    assert compiled_steps(sdk()) == [DECODE, MIXED, MIXED]
 
 
 def test_two_compiles_at_once_build_each_graph_once(sdk, compile_, mixtral, tmp_path, cache):
@@ -99,7 +110,7 @@ def test_two_compiles_at_once_build_each_graph_once(sdk, compile_, mixtral, tmp_
             lambda name: build_artifact(mixtral.path, tmp_path / name, options, instance),
             "ab",
         )
-    assert len(sdk()) == 2
+    assert sorted(compiled_steps(sdk())) == [DECODE, MIXED]
     for bucket, graph in first.graphs.items():
         assert graph.neff.read_bytes() == second.graphs[bucket].neff.read_bytes()
 
@@ -169,17 +180,20 @@ def test_with_no_compiler_the_message_gives_the_install_command(compile_, tmp_pa
 
 def test_flags_from_the_environment(caplog):
     given = "--tensorizer-options='--a --b=2' --cache_dir /x --model-type generic --target=trn2"
-    assert compiler_flags(CHIPS["trn2"], given) == (
+    assert compiler_flags(CHIPS["trn2"], given, "public") == (
         *("--auto-cast=none", "--enable-saturate-infinity", "-O1", "--logical-nc-config=2"),
         *("--tensorizer-options=--a --b=2", "--model-type", "generic"),
     )
+    internal = " ".join(compiler_flags(CHIPS["trn2"], given, "internal"))
+    assert "--internal-enable-dge-levels vector_dynamic_offsets" in internal
+    assert internal.count("--tensorizer-options") == internal.count("--a --b=2") == 1
     assert "--cache_dir in NEURON_CC_FLAGS does not apply" in caplog.text
     for flags, message in (("--lnc=2", "set by neuron-mixtral, to 1"), ("'", "cannot read")):
         with pytest.raises(NeuronMixtralError, match=message):
-            compiler_flags(CHIPS["inf2"], flags)
+            compiler_flags(CHIPS["inf2"], flags, "public")
 
 
-def test_the_cache_is_listed_and_pruned(compile_, cache):
+def test_the_cache_is_listed_and_pruned(sdk, compile_, cache):
     def listed():
         return commands.run("cache", "--cache-dir", cache, "--json").records()[0]
 
@@ -187,12 +201,13 @@ def test_the_cache_is_listed_and_pruned(compile_, cache):
         return commands.run("cache", "prune", "--cache-dir", cache, "--json", *flags).records()[0]
 
     assert compile_().status == 0
-    assert sorted(entry["kind"] for entry in listed()) == ["hlo", "hlo", "neff", "neff"]
-    assert "b3-w1-c96" in commands.run("cache", "--cache-dir", cache).out
+    count = len(sdk())
+    assert sorted(entry["kind"] for entry in listed()) == ["hlo"] * count + ["neff"] * count
+    assert DECODE in commands.run("cache", "--cache-dir", cache).out
     assert "say what to remove" in commands.run("cache", "prune", "--cache-dir", cache).error()
     oldest = listed()[0]
     os.utime(cache / oldest["kind"] / oldest["key"], (0, 0))
     assert prune("--older-than", "30") == {"removed": 1, "freed_bytes": oldest["bytes"]}
     assert prune("--max-size", str((sum(e["bytes"] for e in listed()) - 1) / 1e9))["removed"] == 1
-    assert prune("--all")["removed"] == 2
+    assert prune("--all")["removed"] == 2 * count - 2
     assert listed() == []

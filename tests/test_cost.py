@@ -1,12 +1,23 @@
 """The cost model against hand arithmetic and XLA's own count, and 8x7B's graphs against it."""
 
+from collections import Counter
+
 import pytest
 from jaxlib import _hlo, _jax
 
 from neuron_mixtral.backends.sim import cpu_devices
+from neuron_mixtral.checkpoint.families import read_config
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.cost import graph_cost
 from neuron_mixtral.compile.graphs import lower_all
+from neuron_mixtral.core.hardware import DEFAULT_CHIP
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.step import Bucket, Lane
+from neuron_mixtral.loading.graphs import lower
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.planning.graph_costs import step_cost
+from neuron_mixtral.planning.price import step_work
+from neuron_mixtral.planning.sizing import Design
 from neuron_mixtral.verify.probes import Probe
 from tests import commands, models
 
@@ -28,43 +39,80 @@ def source(tmp_path_factory):
 def graphs(source):
     flags = "--tp-degree", "8", "--batch-size", "1,8,32", "--chunk-size", "2048"
     [report] = commands.run("plan", source, "--graphs", "--json", *flags).records()
-    return {(graph["batch"], graph["width"]): graph for graph in report["graphs"]}
+    return {(g["decode"]["batch"], g["prompt"]["width"]): g for g in report["graphs"]}
 
 
 @pytest.mark.parametrize(("batch", "experts"), [(1, 2), (8, 8), (32, 8)])
 def test_decoding_moves_little_more_than_it_needs(graphs, batch, experts):
-    graph, needed = graphs[batch, 1], needed_bytes(experts, batch)
+    graph, needed = graphs[batch, 0], needed_bytes(experts, batch)
     assert graph["needed_bytes"] == pytest.approx(needed, rel=1e-3)
     assert needed < graph["memory_bytes"] <= 1.1 * needed
     assert graph["all_reduces"] == 64
-    assert graph["host_bytes"] == batch * 4 * (4 + 5 + 2)  # a row, a draw, an id and its logprob
+    # A token's place, its 64 pages, a draw, and then an id and its logprob.
+    assert graph["host_bytes"] == batch * 4 * (3 + 4 * 64 + 5 + 2)
 
 
 def test_bytes_at_batch_one_by_hand(graphs):
     tables = 2 * 32000 * 512 + 4 * 2048 * 128  # gathered for no product, so counted whole
-    norms, written, fed = 2 * 65 * 4096, 2 * 64 * 128, 4 * (4 + 5)
-    assert graphs[1, 1]["memory_bytes"] == needed_bytes(2, 1) + tables + norms + written + fed
-    copies = graphs[1, 1]["memory_bytes_at_most"] - graphs[1, 1]["memory_bytes"]
-    assert copies == pytest.approx(2 * 2 * 32 * (2 * EXPERT + ROW_CONTEXT), rel=1e-4)
+    norms, written, fed = 2 * 65 * 4096, 2 * (64 * 128 + 4096), 4 * (3 + 4 * 64 + 5)
+    assert graphs[1, 0]["memory_bytes"] == needed_bytes(2, 1) + tables + norms + written + fed
+    copies = graphs[1, 0]["memory_bytes_at_most"] - graphs[1, 0]["memory_bytes"]
+    queries = 64 * 4 * 128  # one for each page
+    assert copies == pytest.approx(2 * 2 * 32 * (2 * EXPERT + ROW_CONTEXT + queries), rel=1e-4)
 
 
-def test_rows_in_slot_order_copy_nothing(graphs):
-    assert graphs[32, 1]["memory_bytes_at_most"] < 1.001 * graphs[32, 1]["memory_bytes"]
+def lowered_cost(layout, bucket):
+    [graph] = lower(Design(layout, (bucket,), DEFAULT_CHIP), Cache()).values()
+    return step_cost(layout, bucket, graph, 0)
+
+
+def one_layer(changes=(), **settings):
+    config = read_config(models.REAL_8X7B | {"num_hidden_layers": 1, **dict(changes)})
+    return Layout(config, Settings(**settings))
+
+
+def test_whole_slots_copy_nothing():
+    layout = one_layer(tp_degree=8, page_size=2048, cache_tokens=32 * 2048)
+    cost = lowered_cost(layout, Bucket(Lane(32, 1, 32 * 2048))).cost
+    assert cost.memory_bytes_at_most < 1.001 * cost.memory_bytes
+
+
+@pytest.mark.parametrize(
+    ("layout", "bucket"),
+    [
+        (one_layer(tp_degree=8), Bucket(Lane(1, 1, 2048))),
+        (one_layer(tp_degree=12, quantize="int8"), Bucket(Lane(24, 1, 8192), Lane(8, 1000, 4096))),
+        (one_layer(experts="all", page_size=2048), Bucket(Lane(2, 1, 4096), Lane(2, 64, 2048))),
+        (one_layer({"model_type": "mistral"}, tp_degree=2), Bucket(prompt=Lane(4, 20, 256))),
+    ],
+    ids=["chosen", "int8-blocks", "plain", "dense"],
+)
+def test_the_price_of_a_shape_is_that_of_its_graph(layout, bucket):
+    def unbatched(work):
+        found = Counter()
+        for each, count in work.products.items():
+            one = each._replace(batch=1, stored_bytes=each.stored_bytes / each.batch)
+            found[one] += count * each.batch
+        return found, work.collectives
+
+    assert unbatched(step_work(layout, bucket)) == unbatched(lowered_cost(layout, bucket).work)
 
 
 def test_a_long_prefill_does_little_more_arithmetic_than_it_needs(graphs):
-    products = 2048 * 32 * (2 * EXPERT + ATTENTION + ROUTER) + HEAD
-    needed = 2 * products + 4 * 32 * 4 * 128 * 2048 * 2049 // 2
-    assert graphs[1, 2048]["needed_operations"] == needed
-    assert needed < graphs[1, 2048]["operations"] <= 1.6 * needed
+    graph = graphs[32, 2048]  # up to 32 prompts, beside 32 decoding rows
+    products = (2048 + 32) * 32 * (2 * EXPERT + ATTENTION + ROUTER) + (32 + 32) * HEAD
+    needed = 2 * products + 4 * 32 * 4 * 128 * (2048 * 2049 // 2 + 32 * 2048)
+    assert graph["needed_operations"] == needed
+    assert needed < graph["operations"] <= 1.6 * needed
 
 
-def test_arithmetic_agrees_with_xla(source, tmp_path):
-    flags = "--hlo-only", "--tp-degree", "8", "--batch-size", "1,8,32", "--chunk-size", "2048"
+def test_arithmetic_agrees_with_xla(tmp_path):
+    source = models.config_only(tmp_path / "model", models.REAL_8X7B | {"num_hidden_layers": 1})
+    flags = "--hlo-only", "--tp-degree", "8", "--batch-size", "1,32", "--chunk-size", "2048"
     assert commands.run("compile", source, "--output", tmp_path / "a", *flags).status == 0
     [report] = commands.run("plan", tmp_path / "a", "--graphs", "--json").records()
     for graph in report["graphs"]:
-        path = tmp_path / "a/graphs/b{batch}-w{width}-c{context}.hlo".format(**graph)
+        path = tmp_path / f"a/graphs/{graph['name']}.hlo"
         module = _hlo.XlaComputation(path.read_bytes()).as_hlo_module()
         theirs = _jax.hlo_module_cost_analysis(cpu_devices(1)[0].client, module)
         expected = theirs["flops"] + theirs["transcendentals"]

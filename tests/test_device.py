@@ -11,7 +11,9 @@ import pytest
 
 from neuron_mixtral import NeuronMixtral, NeuronMixtralError, SamplingParams
 from neuron_mixtral.backends.neuron import libnrt
+from neuron_mixtral.checkpoint.opening import FolderCheckpoint
 from neuron_mixtral.loading import loader
+from neuron_mixtral.loading.graphs import Built
 from tests import commands, models
 
 INF2 = "--instance", "inf2.xlarge"
@@ -56,7 +58,7 @@ def test_the_commands_as_processes(sdk, talker, tmp_path):
     ran = commands.run_process(
         "compile", talker.path, "--output", tmp_path / "a", *commands.SMALL, *INF2
     )
-    assert "2 graphs (NEFFs for inf2)" in ran.out, ran.err
+    assert "graphs (NEFFs for inf2): b3-w1-" in ran.out, ran.err
     moved = (tmp_path / "a").rename(tmp_path / "moved $(here)")
     flags = "--backend", "neuron", "--json", "--max-new-tokens", "5"
     [record] = commands.run_process("generate", moved, "Hello", *flags).records()
@@ -121,7 +123,7 @@ def test_unusable_hardware_is_named_before_any_weight_is_read(
 ):
     monkeypatch.setenv(variable, value)
     monkeypatch.setattr(libnrt, "device_files", lambda: ["/dev/neuron0"])
-    monkeypatch.setattr(loader, "stream_shards", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(FolderCheckpoint, "tensors", mock.Mock(side_effect=AssertionError))
     with pytest.raises(NeuronMixtralError, match=message):
         NeuronMixtral.from_pretrained(artifact)  # `auto` must not fall back
 
@@ -137,7 +139,7 @@ def test_a_neff_with_other_names_is_refused_at_load(sdk, windowed, tmp_path, mon
     monkeypatch.setenv("STAND_IN_FAULT", "rename")
     monkeypatch.setenv("STAND_IN_VERSION", "renaming")
     artifact = commands.compile_small(windowed.path, tmp_path / "artifact", *INF2)
-    with pytest.raises(NeuronMixtralError, match=r"w16-c8.neff.*unexpected input 'in\d+'"):
+    with pytest.raises(NeuronMixtralError, match=r"b3-w16-\S+.neff.*unexpected input 'in\d+'"):
         load(artifact)
     assert live_handles() == 0
 
@@ -183,7 +185,7 @@ def test_loading_holds_about_a_layer_on_the_host(tmp_path, monkeypatch):
         del parts
 
     monkeypatch.setattr(loader, "open_device", lambda *_: mock.Mock(write=write))
-    monkeypatch.setattr(loader, "build_graphs", lambda *_: {})
+    monkeypatch.setattr(loader, "build", lambda design, *_: Built(design, {}, None, (), {}))
     before = process.memory_info().rss
     NeuronMixtral.from_pretrained(path, backend="sim", tp_degree=2, dtype="float32").close()
     assert len(peaks) > 6 * 8

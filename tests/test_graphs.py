@@ -127,7 +127,9 @@ def test_sim_fails_on_an_index_out_of_range(mixtral, row):
 
 def test_the_cache_stops_growing_at_the_window(windowed):
     def cache_bytes(backend, max_length):
-        with windowed.load(backend=backend, max_length=max_length, page_size=4) as model:
+        rows = 30 if backend == "torch" else 3  # which rounds up to whole panels
+        options = {"max_length": max_length, "batch_size": rows, "page_size": 4}
+        with windowed.load(backend=backend, **options) as model:
             runner = model._session.worker.engine.runner
             if backend == "torch":
                 return runner.keys.nbytes + runner.values.nbytes

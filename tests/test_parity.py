@@ -80,7 +80,7 @@ def test_tensor_parallelism(tmp_path, ranks):
     shape = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 8}  # as in 8x7B
     saved = models.random_model(tmp_path, sliding_window=8, **shape)
     with saved.load(backend="sim", tp_degree=ranks, page_size=4, cache_tokens=24) as model:
-        assert_parity(saved, model, (1, 9, 30, 30))
+        assert_parity(saved, model, (30, 1, 2, 3, 9))
         assert model.stats()["preemptions"] > 0
 
 

@@ -25,6 +25,13 @@ def verify(*arguments):
     return report, {rung["rung"]: rung["status"] for rung in report["rungs"]}
 
 
+def keep_rungs(monkeypatch, wanted):
+    rungs = Ladder._rungs
+    monkeypatch.setattr(
+        Ladder, "_rungs", lambda *given: {k: v for k, v in rungs(*given).items() if wanted(k)}
+    )
+
+
 def test_every_rung_passes_on_the_stand_in_device(sdk, windowed, tmp_path, monkeypatch):
     (tmp_path / "torch_neuronx.py").write_text(TORCH_NEURONX)
     monkeypatch.syspath_prepend(tmp_path)
@@ -32,6 +39,7 @@ def test_every_rung_passes_on_the_stand_in_device(sdk, windowed, tmp_path, monke
     artifact = commands.compile_small(windowed.path, tmp_path / "a", "--instance", "inf2.xlarge")
     report, statuses = verify(artifact, "--backend", "neuron")
     assert set(statuses.values()) == {"passed"}, report
+    assert {"pages at real size", "packed steps", "scarce and shared pages"} <= statuses.keys()
     assert list(statuses)[-2:] == ["checkpoint", "torch_neuronx.trace"]
     assert report["versions"]["neuronx-cc"].startswith("0.0.stand-in")
 
@@ -46,11 +54,23 @@ def test_every_rung_passes_on_the_stand_in_device(sdk, windowed, tmp_path, monke
 )
 def test_the_first_rung_that_uses_a_broken_operation_fails(sdk, monkeypatch, opcode, rung):
     monkeypatch.setenv("STAND_IN_MISCOMPILE", opcode)
+    keep_rungs(monkeypatch, lambda name: "real size" not in name)  # those take seconds
     ran = commands.run("verify", "--backend", "neuron")
     assert ran.status == 1
     assert f"First failure: {rung}." in ran.out
     assert "runtime: 0.0.0.0" in ran.out
     assert "tiny model" not in ran.out
+
+
+def test_a_gather_that_is_wrong_only_at_real_size_is_found(sdk, monkeypatch):
+    monkeypatch.setenv("STAND_IN_MISCOMPILE", "gather")
+    monkeypatch.setenv("STAND_IN_MISCOMPILE_BYTES", str(2**24))
+    monkeypatch.setenv("STAND_IN_REFUSE", "flag")
+    monkeypatch.setenv("STAND_IN_VERSION", "no-internal-flags")
+    keep_rungs(monkeypatch, lambda name: name in ("gather", "pages at real size"))
+    report, statuses = verify("--backend", "neuron")
+    assert (statuses["gather"], report["first_failure"]) == ("passed", "pages at real size")
+    assert "with the public flags" in report["rungs"][0]["detail"]
 
 
 def test_the_torch_backend_skips_the_graphs(mixtral):
@@ -64,8 +84,7 @@ def test_a_model_option_without_a_model_is_refused():
 
 @pytest.fixture
 def last_rung_only(monkeypatch):
-    rungs = Ladder._rungs
-    monkeypatch.setattr(Ladder, "_rungs", lambda *given: dict([rungs(*given).popitem()]))
+    keep_rungs(monkeypatch, lambda name: name == "checkpoint")
 
 
 def other_tokens(done):
@@ -105,8 +124,8 @@ def test_one_wrong_answer_fails_a_model_in_bfloat16(
 def test_a_wrong_sampler_fails_on_the_torch_backend(monkeypatch, ignored):
     draw_token = host_sampling.draw_token
 
-    def planted(logits, draw):
-        return draw_token(logits, draw._replace(**ignored) if draw.temperature else draw)
+    def planted(logits, draw, *others):
+        return draw_token(logits, draw._replace(**ignored) if draw.temperature else draw, *others)
 
     monkeypatch.setattr(host_sampling, "draw_token", planted)
     ran = commands.run("verify", "--backend", "torch")

@@ -1,6 +1,8 @@
 """Stand-ins for the Neuron compiler and runtime. What they write and load is not a NEFF."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +10,16 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+
+
+def is_step(name):
+    return bool(re.match(r"b\d+-w\d+-c\d+", name))
+
+
+def compiled_steps(calls):
+    """The step graphs among the compiler's calls, by name. Their HLO must still be cached."""
+    entries = (Path(call[1]).with_name("entry.json").read_text() for call in calls)
+    return list(filter(is_step, (json.loads(entry)["info"]["graph"] for entry in entries)))
 
 
 def install(folder):

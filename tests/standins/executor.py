@@ -1,8 +1,15 @@
-"""Runs a graph for the stand-in libnrt, on XLA's CPU client, straight from its tensors' memory."""
+"""Runs a graph for the stand-in libnrt, on XLA's CPU client, straight from its tensors' memory.
+
+STAND_IN_MISCOMPILE        an opcode: graphs that have it get a wrong first value in each output
+STAND_IN_MISCOMPILE_BYTES  only where its first operand has at least so many bytes
+STAND_IN_HUNG              a file that is made when a graph that was compiled to hang starts
+"""
 
 import ctypes
 import functools
 import os
+import threading
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -25,7 +32,11 @@ def _compiled(data, ranks):
 
 def execute(graph, size, ranks, table, count):
     """`table` is the address of [ranks, count] addresses: a rank's inputs, then its outputs."""
-    executable, shapes, devices = _compiled(ctypes.string_at(graph, size), ranks)
+    data = ctypes.string_at(graph, size)
+    if b"STAND-IN-HANGS" in data:
+        Path(os.environ["STAND_IN_HUNG"]).touch()
+        threading.Event().wait()
+    executable, shapes, devices = _compiled(data, ranks)
     addresses = np.frombuffer(ctypes.string_at(table, 8 * ranks * count), np.uint64)
     addresses = addresses.reshape(ranks, count).T.tolist()
     everywhere = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "rank"), jax.P())
@@ -43,13 +54,18 @@ def execute(graph, size, ranks, table, count):
     outputs = results.disassemble_into_single_device_arrays()
     for parts, copies in zip(outputs, addresses[len(shapes) :], strict=True):
         for part, address in zip(parts, copies, strict=True):
-            data = np.asarray(part).tobytes()
-            ctypes.memmove(address, data, len(data))
+            array = np.ascontiguousarray(part)
+            ctypes.memmove(address, array.ctypes.data, array.nbytes)
 
-    if os.environ.get("STAND_IN_MISCOMPILE") in _opcodes(ctypes.string_at(graph, size)):
+    if (opcode := os.environ.get("STAND_IN_MISCOMPILE")) and _has(data, opcode):
         for copies in addresses[len(shapes) :]:
             ctypes.memset(copies[0], 0, 4)
 
 
-def _opcodes(data):
-    return {instruction.opcode for instruction in hlo.entry(hlo.parse(data)).instructions}
+def _has(data, opcode):
+    instructions = hlo.by_id(hlo.entry(hlo.parse(data)).instructions)
+    least = int(os.environ.get("STAND_IN_MISCOMPILE_BYTES", 0))
+    return any(
+        each.opcode == opcode and hlo.nbytes(instructions[each.operand_ids[0]].shape) >= least
+        for each in instructions.values()
+    )

@@ -2,7 +2,10 @@
 
 STAND_IN_CALLS    a file that gets a line for each compile
 STAND_IN_FAULT    "fail", "kill", "memory", "nothing" or "rename", for graphs with a prompt lane
-STAND_IN_REFUSE   any of "flag", "gather" (of pages or experts) and "width=N" (of a prompt lane)
+STAND_IN_REFUSE   any of "flag", "pages" (their gather), "experts" (their slice), "pick" (those
+                  graphs), "width=N" (of a prompt lane) and "batch=N" (of a decode lane)
+STAND_IN_WRONG    if set, every slice of experts takes the first
+STAND_IN_HUNG     if set, graphs that have both that slice and a gather of pages never end
 STAND_IN_SECONDS  JSON, from a graph's name to the time of a step: the runtime then only waits
 """
 
@@ -13,8 +16,6 @@ import re
 import signal
 import sys
 from pathlib import Path
-
-from neuron_mixtral.compile import hlo
 
 if sys.argv[1:] == ["--version"]:
     version = os.environ.get("STAND_IN_VERSION", "0.0.stand-in")
@@ -42,6 +43,8 @@ given = parser.parse_args()
 if given.logical_nc_config == "2" and given.target in ("inf2", "trn1", "trn1n"):
     sys.exit("[NCC_EARG001] logical-nc-config 2 is not supported on this target")
 
+from neuron_mixtral.compile import hlo  # noqa: E402 (so that --version is quick)
+
 data = given.graph.read_bytes()
 module = hlo.parse(data)
 entry = hlo.entry(module)
@@ -58,14 +61,26 @@ Path("litter.bin").write_text("the real compiler leaves files in its working dir
 
 fault = os.environ.get("STAND_IN_FAULT") if width > 1 else None
 shapes = {each.id: each.shape.dimensions for each in entry.instructions}
-looked_up = {
-    len(shapes[each.operand_ids[0]]) for each in entry.instructions if each.opcode == "gather"
-}
-sliced = {tuple(each.dynamic_slice_sizes[:1]) for each in entry.instructions}
-if "gather" in refused and (max(looked_up, default=0) > 2 or (1,) in sliced):
+gathers = [each for each in entry.instructions if each.opcode == "gather"]
+has_pages = any(len(shapes[each.operand_ids[0]]) == 4 for each in gathers)
+expert_slices = [each for each in entry.instructions if each.dynamic_slice_sizes[:1] == [1]]
+if "pages" in refused and has_pages:
     sys.exit("[ERROR] [NCC_EVRF001] Operator gather is not supported with these offsets")
-if (limit := re.search(r"width=(\d+)", refused)) and width > int(limit[1]):
-    sys.exit("[ERROR] [NCC_EBVF030] The number of instructions generated exceeds the limit")
+if "experts" in refused and expert_slices:
+    sys.exit("[ERROR] [NCC_EVRF001] Operator dynamic-slice is not supported with these offsets")
+if "pick" in refused and name.startswith("pick"):
+    sys.exit("[ERROR] [NCC_EVRF001] Operator is not supported")
+batch = int(found[1]) if (found := re.search(r"b(\d+)-w1-", name)) else 0
+for what, size in ("width", width), ("batch", batch):
+    if (limit := re.search(rf"{what}=(\d+)", refused)) and size > int(limit[1]):
+        sys.exit("[ERROR] [NCC_EBVF030] The number of instructions generated exceeds the limit")
+if "STAND_IN_HUNG" in os.environ and has_pages and expert_slices:
+    module.name = "STAND-IN-HANGS"
+    data = hlo.serialize(module)
+elif "STAND_IN_WRONG" in os.environ:
+    for each in expert_slices:
+        each.operand_ids[1] = each.operand_ids[2]  # a constant 0
+    data = hlo.serialize(module)
 if fault == "memory":
     sys.exit("[F137] neuronx-cc was forcibly killed")
 if fault in ("fail", "kill"):
