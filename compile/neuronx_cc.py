@@ -39,7 +39,8 @@ _CAUSES = {
     r"too many instructions|instructions?\b.*\blimit",
     "flag": r"EARG|(unrecogni[sz]ed|unknown|invalid|unsupported|no such) (\w+ )?"
     r"(argument|option|flag|choice)|--internal-|--tensorizer-",
-    "gather": r"gather|scatter|dynamic.?slice|indirect|dynamic.?offset|\bDGE\b",
+    "gather": r"(?<!all.)gather|scatter",
+    "index": r"dynamic.?slice|indirect|dynamic.?offset|\bDGE\b",
 }
 _ALIASES = {"-O": "--optlevel", "-lnc": "--logical-nc-config", "--lnc": "--logical-nc-config"}
 # These are for the cache of AWS's framework wrapper. The compiler itself does not know them.
@@ -130,6 +131,8 @@ class Compiler:
         message = "\n".join([f"graph {name}: neuronx-cc {how}. Its log is {log_file}", *telling])
         reason = " ".join(telling) or how
         cause = next((k for k, v in _CAUSES.items() if re.search(v, reason, re.I)), "unknown")
+        if cause == "host" and status > 0 and not re.search("No space|quota", reason, re.I):
+            message += f"\n{_SIGNAL_HINTS[signal.SIGKILL].capitalize()}."
         if cause == "host" or status in _HOPELESS:
             raise CompileError(message)
         raise Refused(message, name, cause, reason[:500])

@@ -75,6 +75,11 @@ def windowed(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def one_layer(tmp_path_factory):
+    return models.random_model(tmp_path_factory.mktemp("one-layer"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
 def talker(tmp_path_factory):
     """A random Mixtral with the real Mixtral tokenizer."""
     saved = models.random_model(tmp_path_factory.mktemp("talker"), vocab_size=32000, eos_token_id=2)

@@ -1,5 +1,6 @@
 """The `neuron` backend, from the `compile` command to tokens, on the stand-in SDK."""
 
+import itertools
 import os
 import shutil
 import threading
@@ -126,6 +127,25 @@ def test_unusable_hardware_is_named_before_any_weight_is_read(
     monkeypatch.setattr(FolderCheckpoint, "tensors", mock.Mock(side_effect=AssertionError))
     with pytest.raises(NeuronMixtralError, match=message):
         NeuronMixtral.from_pretrained(artifact)  # `auto` must not fall back
+
+
+def test_two_models_in_one_process_take_turns_on_the_cores(artifact, windowed):
+    def answers(model):
+        return model.generate(models.prompts(3, 20, 9), max_new_tokens=20, logprobs=True)
+
+    with load(artifact) as first, load(artifact) as second, ThreadPoolExecutor(2) as pool:
+        for done in itertools.chain(*pool.map(answers, [first, second])):
+            windowed.assert_matches(done)
+    assert live_handles() == 0
+
+
+def test_a_step_that_reports_a_nan_has_still_run(artifact, windowed, monkeypatch):
+    monkeypatch.setenv("STAND_IN_STEP_STATUS", "1003")
+    with load(artifact) as model:
+        windowed.assert_matches(model.generate([3, 4], max_new_tokens=3, logprobs=True))
+        monkeypatch.setenv("STAND_IN_STEP_STATUS", "1004")
+        with pytest.raises(NeuronMixtralError, match="nrt_execute returned 1004"):
+            model.generate([3, 4])
 
 
 def test_a_full_device_releases_what_it_had(artifact, monkeypatch):

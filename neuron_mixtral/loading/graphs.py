@@ -49,6 +49,12 @@ def _all_experts(design: Design, _: Compiler, bucket: Bucket) -> dict[str, Any] 
     return None if expert_method(design.layout, bucket.tokens).kind == "all" else {"experts": "all"}
 
 
+def _no_blocks(design: Design, _: Compiler, bucket: Bucket) -> dict[str, Any] | None:
+    """Only experts in blocks gather. Chosen ones are sliced."""
+    is_blocked = expert_method(design.layout, bucket.tokens).kind == "blocks"
+    return {"experts": "all"} if is_blocked else None
+
+
 def _whole_slots(design: Design, _: Compiler, __: Bucket) -> dict[str, Any] | None:
     settings = design.layout.settings
     return None if settings.whole_slots else {"page_size": settings.positions}
@@ -72,7 +78,8 @@ Remedy = Callable[[Design, Compiler, Bucket], dict[str, Any] | None]
 REMEDIES: dict[str, tuple[Remedy, ...]] = {
     "flag": (_public_flags,),
     "size": (_narrower, _all_experts),
-    "gather": (_all_experts, _whole_slots),
+    "gather": (_no_blocks, _whole_slots, _all_experts),
+    "index": (_all_experts, _whole_slots),
     "unknown": (_public_flags, _all_experts, _whole_slots),
 }
 NARROWING: dict[str, tuple[Remedy, ...]] = {"size": (_narrower,)}  # which keeps the form
@@ -84,10 +91,11 @@ def build(
     compiler: Compiler | None,
     jobs: int | None = None,
     remedies: dict[str, tuple[Remedy, ...]] = REMEDIES,
+    with_picks: bool = True,
 ) -> Built:
     """Every bucket's HLO, and with a compiler its NEFF."""
     if compiler is None:
-        graphs, picks = _lower(design, cache, with_picks=True)
+        graphs, picks = _lower(design, cache, with_picks)
         return Built(design, graphs, None, (), picks)
     if design.instructions > INSTRUCTION_LIMIT:
         log.warning(
@@ -96,7 +104,6 @@ def build(
             *(design.instructions / 1e6, INSTRUCTION_LIMIT / 1e6),
         )
     fallbacks: list[dict[str, str]] = []
-    with_picks = True
     while True:
         graphs, picks = _lower(design, cache, with_picks)
         try:

@@ -45,7 +45,7 @@ def try_form(
     design: Design = design_for(host, layout, vars(layout.settings), None)
     try:
         design, graphs, _, fallbacks, _ = build(
-            design, cache, Compiler.find(host.chip, flags), None, NARROWING
+            design, cache, Compiler.find(host.chip, flags), None, NARROWING, with_picks=False
         )
     except Refused as refusal:
         return Result("refused", refusal.reason, is_about_flags=refusal.cause == "flag")
