@@ -1,8 +1,21 @@
 """`plan`, against figures worked out by hand."""
 
+import json
+import re
+from dataclasses import replace
+
 import pytest
 
-from neuron_mixtral.core.hardware import GIB
+from neuron_mixtral import NeuronMixtralError
+from neuron_mixtral.checkpoint.families import read_config
+from neuron_mixtral.compile.cost import INSTRUCTION_LIMIT
+from neuron_mixtral.core.hardware import GIB, INSTANCES, find_instance
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.planning.brief import Brief
+from neuron_mixtral.planning.memory import Footprint
+from neuron_mixtral.planning.trace import read_trace
+from neuron_mixtral.planning.traffic import from_means
 from tests import commands, models
 
 
@@ -55,3 +68,117 @@ def test_int8_makes_room(tmp_path, config, flags):
 def test_compile_refuses_what_cannot_fit_and_names_what_would(tmp_path, flags, message):
     source = models.config_only(tmp_path / "model", models.REAL_8X22B)
     assert message in commands.run("compile", source, "--output", tmp_path / "a", *flags).error()
+
+
+def design(instance="inf2.24xlarge", traffic=None, config=models.REAL_8X7B, **given):
+    """As the commands choose it."""
+    options = Options(**given)
+    brief = Brief.of(Layout(*options.resolve(read_config(config))), options, lambda _: traffic)
+    return brief.design(INSTANCES.get(instance) or find_instance(None, instance))
+
+
+@pytest.mark.parametrize("given", [{"tp_degree": 8}, {"tp_degree": 12, "quantize": "int8"}])
+def test_8x7b_on_an_instance_fills_its_memory_with_few_graphs_under_the_limit(given):
+    chosen = design(max_length=32768, **given)
+    settings = chosen.layout.settings
+    assert settings.max_running > 100
+    assert settings.pages == Footprint(INSTANCES["inf2.24xlarge"], chosen.layout).most_pages
+    assert len(chosen.buckets) <= 12 and chosen.instructions < INSTRUCTION_LIMIT
+
+
+GIVEN = {"batch_size": (2, 24), "chunk_size": 300, "cache_tokens": 9600, "page_size": 48}
+SHORT = from_means(100, 4, 2048)
+
+
+@pytest.mark.parametrize("name", GIVEN)
+def test_what_is_given_wins(name):
+    settings = design(traffic=SHORT, **{name: GIVEN[name]}).layout.settings
+    assert [each for each in GIVEN if getattr(settings, each) == GIVEN[each]] == [name]
+
+
+def test_a_smaller_batch_size_changes_no_other_graph():
+    few, more = (design(traffic=SHORT, batch_size=sizes) for sizes in ([64], [2, 64]))
+    assert more.layout.settings == replace(few.layout.settings, batch_size=(2, 64))
+    assert set(few.buckets) < set(more.buckets)
+    assert [bucket.decode.batch for bucket in {*more.buckets} - {*few.buckets}] == [2]
+
+
+@pytest.mark.parametrize("name", ["cache_tokens", "max_length"])
+def test_advice_is_the_most_that_fits(name):
+    def chosen(value):
+        return design(tp_degree=8, batch_size=8, chunk_size=512, **{name: value})
+
+    with pytest.raises(NeuronMixtralError, match="does not fit") as refusal:
+        chosen(300_000)
+    advised = int(re.search(rf"--{name.replace('_', '-')} (\d+)", str(refusal.value))[1])
+    assert Footprint(INSTANCES["inf2.24xlarge"], chosen(advised).layout).fits
+    with pytest.raises(NeuronMixtralError, match="does not fit"):
+        chosen(advised + 1)
+
+
+def test_idle_cores_get_a_warning(one_layer, tmp_path, caplog):
+    flags = one_layer.path, *commands.SMALL, "--instance", "inf2.xlarge"
+    assert commands.run("plan", *flags, "--json").status == 0
+    assert "idle" not in caplog.text
+    for command in ["plan"], ["compile", "--output", tmp_path / "a", "--hlo-only"]:
+        caplog.clear()
+        commands.run(*command, *flags, "--tp-degree", "1")
+        assert "1 of the 2 cores of inf2.xlarge are left idle" in caplog.text
+
+
+def test_sixteen_ranks_on_inf2_get_a_warning_and_are_never_chosen_unasked(caplog):
+    assert design("inf2", dtype="float32").layout.ranks == 24
+    assert "--tp-degree 16" not in caplog.text
+    assert design("inf2", dtype="float32", tp_degree=16).layout.ranks == 16
+    assert "Run `verify --tp-degree 16` first" in caplog.text
+
+
+def test_a_trace_is_run_whole_and_once(tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    requests = [{"prompt_tokens": 1 + n, "new_tokens": 1 + n % 9, "id": n} for n in range(200)]
+    trace.write_text("\n".join(map(json.dumps, requests)))
+    flags = "--instance", "inf2.24xlarge", "--tp-degree", "8", "--batch-size", "1", "--json"
+    flags += "--chunk-size", "200"
+    [report] = plan(tmp_path, models.REAL_8X7B, *flags, "--trace", trace).records()
+    traffic = report["plans"][0]["traffic"]
+    assert traffic["new_tokens"] == sum(each["new_tokens"] for each in requests)
+    assert sum(traffic["steps"].values()) == traffic["new_tokens"]  # one row, and whole prompts
+    assert traffic["expected_tokens_per_second"] < traffic["ceiling_tokens_per_second"]
+    assert traffic["expected_first_token_ms"] < traffic["expected_first_token_p99_ms"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"prompt_tokens": 12, "new_tokens": 3}\n\n{"new_tokens": 1, "prompt_tokens": 1500}',
+        '{"prompt_tokens": "12", "new_tokens": 3.0}\n{"prompt_tokens": 1.5e3, "new_tokens": 1}',
+        'Requests in May\n\nprompt_tokens,new_tokens\n1.2E+01,3\n"1,500",1\n',
+        "time,new_tokens,prompt_tokens\n0.5,3,12\n0.7,1,1500\n",
+        '\ufeffsep=;\r\nPrompt Tokens;New Tokens;\r\n"12";3.0;\r\n;;\r\n1500; 1;\r\n',
+    ],
+)
+def test_a_trace_is_read_however_it_was_saved(tmp_path, text):
+    (tmp_path / "trace").write_text(text)
+    assert read_trace(tmp_path / "trace", 2048) == ((12, 3, 0), (1500, 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"prompt_tokens": 1, "new_tokens": 1}\n\n{"prompt', "line 3: it is not one JSON object"),
+        ('{"prompt_tokens": 1}', "line 1: it has no new_tokens"),
+        ('{"prompt_tokens": true, "new_tokens": 1}', "line 1: prompt_tokens must be"),
+        ("prompt,answer\n1,1", "line 1: .* a heading with prompt_tokens"),
+        ("prompt_tokens,new_tokens\n1,1\n1,0", "line 3: new_tokens must be"),
+        ("prompt_tokens,new_tokens\n1,500,3", "line 2: it has 3 cells"),
+        ("prompt_tokens;new_tokens\n1.500;3", "line 2: prompt_tokens must be.*1.500"),
+        ("prompt_tokens,new_tokens\n2048,1", "line 2: .* more than max_length 2048"),
+        ("day,prompt_tokens,new_tokens\n1,5,5\nTotal,5,5", "line 3: it is a total"),
+        ("prompt_tokens,new_tokens\n2.5,1", "line 2: prompt_tokens must be"),
+        ("prompt_tokens,new_tokens\n", "has no requests"),
+    ],
+)
+def test_a_bad_trace_names_its_line(tmp_path, text, message):
+    (tmp_path / "trace").write_text(text)
+    with pytest.raises(NeuronMixtralError, match=message):
+        read_trace(tmp_path / "trace", 2048)

@@ -2,7 +2,6 @@
 
 import importlib.util
 import io
-import logging
 import shlex
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ from neuron_mixtral.cli.traffic import TrafficFlags
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.loading.artifact import is_artifact
 from neuron_mixtral.loading.survey import Record, Survey, traffic_record
+from neuron_mixtral.planning.brief import warn_of_idle_cores
 from neuron_mixtral.planning.fleet import MOST_LOAD, Offer, timed_run
 from neuron_mixtral.planning.replay import percentile
 from neuron_mixtral.planning.traffic import Traffic
 
-log = logging.getLogger(__name__)
 _PLOT_TYPES = ".png", ".svg", ".pdf"
 _PLOTTED = 3  # fleets
 
@@ -64,8 +63,7 @@ def report_fleet(
             f"100, a first token within {nearest['expected_first_token_p99_ms']:.0f} ms, and then "
             f"{nearest['expected_token_p99_ms']:.1f} ms a token"
         )
-    if best.idle_cores:
-        log.warning("%d of each %s's cores are left idle", best.idle_cores, best.instance.name)
+    warn_of_idle_cores(best.instance, best.replicas * best.design.layout.ranks)
     if not as_json:
         print(f"\nBest: {_name(best)}.")
         if best.replicas > 1:
@@ -159,7 +157,7 @@ def _draw(offers: list[Offer], traffic: Traffic, path: Path) -> None:
     goal, (first, between) = offers[0].goal, figure.subplots(1, 2)
     for offer in offers:
         replicas, capacity = offer.instances * offer.replicas, offer.design.capacity(traffic)
-        rates = [capacity * share for share in (0.2, 0.4, 0.6, 0.8, MOST_LOAD, 1)]
+        rates = sorted([goal.rate / replicas, *(capacity * share / 5 for share in range(1, 6))])
         runs = [timed_run(offer.design, traffic, rate) for rate in rates]
         for axes, name in (first, "first_token"), (between, "between_tokens"):
             times = [percentile(getattr(run, name), 99) * 1e3 for run in runs]
@@ -173,7 +171,7 @@ def _draw(offers: list[Offer], traffic: Traffic, path: Path) -> None:
         axes.axvline(goal.rate, color="grey", linestyle=":")
         if bound:
             axes.axhline(bound, color="grey", linestyle=":")
-    first.legend()
+    figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=_PLOTTED)
     figure.suptitle("Expected latency: modelled, not measured")
     figure.savefig(drawn := io.BytesIO(), format=path.suffix[1:].lower())
     try:

@@ -1,7 +1,6 @@
 """`neuron-mixtral plan`."""
 
 import json
-import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,8 +19,6 @@ from neuron_mixtral.cli.options import (
 from neuron_mixtral.cli.traffic import FleetFlags, TrafficFlags
 from neuron_mixtral.core import hardware
 from neuron_mixtral.errors import SettingsError
-
-log = logging.getLogger(__name__)
 
 
 @flag_groups(flags=ShapeFlags, traffic=TrafficFlags, fleet=FleetFlags)
@@ -52,6 +49,7 @@ def plan(
     from neuron_mixtral.cli.fleet import check_plot, report_fleet
     from neuron_mixtral.loading.source import resolve
     from neuron_mixtral.loading.survey import Survey
+    from neuron_mixtral.planning.brief import warn_of_idle_cores
 
     check_plot(plot)
     survey = Survey(resolve(source, options), options, traffic.traffic, chosen, goal)
@@ -64,10 +62,7 @@ def plan(
             report["settings"] = asdict(settings := design.layout.settings)
             if not as_json:
                 print(f"\n`compile` would use: {settings}")
-            if chosen.is_named and (idle := chosen.cores - settings.tp_degree):
-                log.warning(
-                    "%d of the %d cores of %s are left idle", idle, chosen.cores, chosen.name
-                )
+            warn_of_idle_cores(chosen, settings.tp_degree)
         if goal:
             report_fleet(report, survey, source, flags, traffic, plot, as_json)
         if graphs:

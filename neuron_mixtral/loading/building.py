@@ -19,7 +19,7 @@ from neuron_mixtral.loading import artifact
 from neuron_mixtral.loading.graphs import REMEDIES, build
 from neuron_mixtral.loading.source import resolve
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.planning.brief import Brief
+from neuron_mixtral.planning.brief import Brief, warn_of_idle_cores
 from neuron_mixtral.planning.traffic import Demand
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ def build_artifact(
     assert checkpoint
     brief = Brief.of(Layout(source.config, source.settings), options, demand)
     design = brief.design(instance)
+    if instance:
+        warn_of_idle_cores(instance, design.layout.ranks)
     compiler = None if hlo_only else Compiler.find(design.chip, design.flags)
     if compiler and brief.profile:
         brief.profile.require_compiler(compiler.version)

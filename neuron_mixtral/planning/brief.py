@@ -23,6 +23,11 @@ from neuron_mixtral.planning.traffic import CHAT, Demand, Traffic, from_means
 log = logging.getLogger(__name__)
 
 
+def warn_of_idle_cores(instance: Instance, used: int) -> None:
+    if instance.is_named and (idle := instance.cores - used):
+        log.warning("%d of the %d cores of %s are left idle", idle, instance.cores, instance.name)
+
+
 @dataclass(frozen=True)
 class Brief:
     layout: Layout  # with defaults where nothing was given
@@ -37,6 +42,8 @@ class Brief:
         profile = None if options.profile is None else Profile.read(options.profile)
         if profile:
             profile.require_shape(layout)
+            if not profile.degrees:
+                raise SettingsError(f"no form passed in the profile {options.profile}")
             if not profile.is_complete:
                 log.warning("`tune` did not finish %s; run it again to go on", options.profile)
         traffic = demand(layout.settings.positions) if demand else None
@@ -53,6 +60,9 @@ class Brief:
             self.profile.require_target(instance.chip.target)
             instance = self._with_tuned_degrees(instance, self.profile, degree)
         config, settings = self.layout.config, self.layout.settings
+        if degree in (None, *instance.degrees):  # a pool is whole pages, so their size counts
+            chosen = self.at(instance, degree or instance.degrees[-1]).layout.settings
+            settings = replace(settings, page_size=chosen.page_size)
         degree = fit_to(instance, config, settings, degree, "cache_tokens" in self.given).tp_degree
         if degree in instance.chip.doubtful_degrees:
             log.warning(
@@ -87,7 +97,7 @@ class Brief:
         tuned = tuple(each for each in instance.degrees if each in profile.degrees)
         if not tuned or degree not in (None, *tuned):
             wanted = f"tp_degree {degree}" if degree else f"a degree of {instance.name}"
-            passed = ", ".join(map(str, profile.degrees)) or "none"
+            passed = ", ".join(map(str, profile.degrees))
             raise SettingsError(
                 f"in the profile, no form passed at {wanted}; those that have one: {passed}"
             )

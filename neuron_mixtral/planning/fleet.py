@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from neuron_mixtral.core.hardware import Instance
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MOST_LOAD = 0.9  # of what a replica sustains: nearer to it, its queue grows long
 _REQUESTS = 400  # in a run that is timed
+_WHOLE_ANSWERS = 50  # in a run at the lightest load, where each token is a step to simulate
 _LIGHTEST_LOAD = 0.05  # below this requests seldom meet, so more instances would not help
 
 
@@ -65,13 +66,15 @@ class Offer(NamedTuple):
 
     def rank(self) -> tuple[float, ...]:
         """Those that meet the bounds come first: by dollars where they have a price, and then by
-        the arithmetic that is rented. Between equals, exact weights and then speed win."""
+        the arithmetic that is rented. Between equals, a sure degree, exact weights and then speed
+        win."""
         if not self.meets:
             return 1, self.goal.excess(self.run)
         rented = self.instances * self.instance.cores * self.instance.chip.operations
         is_quantized = self.design.layout.settings.quantize is not None
         speed = percentile(self.run.between_tokens, 50)
-        return 0, self.dollars or math.inf, rented, is_quantized, speed
+        is_doubtful = self.design.layout.ranks in self.instance.chip.doubtful_degrees
+        return 0, self.dollars or math.inf, rented, is_doubtful, is_quantized, speed
 
 
 def timed_run(design: "Design", traffic: Traffic, rate: float) -> Replay:
@@ -92,9 +95,13 @@ def offer(goal: Goal, instance: Instance, design: "Design", traffic: Traffic) ->
     best, stride = with_(too_few + 1), 1
     if not best.meets:
         most = max(best.instances, math.ceil(needed / _LIGHTEST_LOAD))
-        # Answers are cut short here: at light load each of their tokens is a step to simulate.
-        short = Traffic(each._replace(new_tokens=min(each.new_tokens, 8)) for each in traffic)
-        run = timed_run(design, short, goal.rate / (most * replicas))
+        rate = goal.rate / (most * replicas)
+        # Many short answers time the first token, and a few whole ones the tokens after it.
+        short = Traffic(each._replace(new_tokens=min(each.new_tokens, 4)) for each in traffic)
+        run = timed_run(design, short, rate)
+        if goal.max_token_ms or goal.excess(run) > 1:
+            whole = design.replay(sample(traffic, _WHOLE_ANSWERS), rate)
+            run = replace(whole, first_token=run.first_token)
         if goal.excess(run) > 1:
             return Offer(goal, instance, design, most, run, mean)
     while not best.meets:
