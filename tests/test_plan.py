@@ -14,6 +14,7 @@ from neuron_mixtral.core.options import Options
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.planning.brief import Brief
 from neuron_mixtral.planning.memory import Footprint
+from neuron_mixtral.planning.replay import percentile
 from neuron_mixtral.planning.trace import read_trace
 from neuron_mixtral.planning.traffic import from_means
 from tests import commands, models
@@ -145,6 +146,11 @@ def test_a_trace_is_run_whole_and_once(tmp_path):
     assert sum(traffic["steps"].values()) == traffic["new_tokens"]  # one row, and whole prompts
     assert traffic["expected_tokens_per_second"] < traffic["ceiling_tokens_per_second"]
     assert traffic["expected_first_token_ms"] < traffic["expected_first_token_p99_ms"]
+
+
+def test_a_percentile_of_few_requests_counts_the_slowest():
+    assert [percentile([3, 1, 9, 2], percent) for percent in (50, 99)] == [2, 9]
+    assert percentile(list(range(1, 401)), 99) == 396
 
 
 @pytest.mark.parametrize(

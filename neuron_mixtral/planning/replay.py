@@ -10,7 +10,7 @@ from neuron_mixtral.batching.pages import PagePool
 from neuron_mixtral.batching.scheduler import Plan, Scheduler
 from neuron_mixtral.batching.sequence import Sequence
 from neuron_mixtral.core.sampling_params import SamplingParams
-from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.core.settings import Settings, ceil_div
 from neuron_mixtral.core.step import Bucket
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.planning.traffic import Traffic
@@ -35,7 +35,7 @@ class Replay:
 
 def percentile(values: list[float], percent: int) -> float:
     """0 where there are none: answers of one token have no time between tokens."""
-    return sorted(values)[(len(values) - 1) * percent // 100] if values else 0.0
+    return sorted(values)[ceil_div(len(values) * percent, 100) - 1] if values else 0.0
 
 
 def replay(
