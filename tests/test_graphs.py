@@ -42,7 +42,7 @@ def test_real_sizes_lower_from_a_config_in_under_three_gigabytes():
                 module = hlo.parse(lowerer.lower(program(layout, bucket)).hlo)
                 opcodes = [instruction.opcode for instruction in hlo.entry(module).instructions]
                 assert opcodes.count("all-reduce") == 2 * layout.config.layers
-                assert len(module.input_output_alias.entries) == 2 * layout.config.layers
+                assert len(module.input_output_alias.entries) == 2 * layout.config.layers + 1
         with open(f"/proc/{lowerer._child.pid}/status") as status:
             peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
     assert peak * 1024 < 2e9  # which leaves the command's own process a gigabyte
@@ -122,7 +122,7 @@ def test_sim_fails_on_an_index_out_of_range(mixtral, row):
     with mixtral.load(backend="sim") as model:
         runner = model._session.worker.engine.runner
         with pytest.raises(NeuronMixtralError, match="index out of range in"):
-            runner.launch(Step([], [row], list(runner._buffers)[-1]))()
+            runner.launch(Step([], [row], Bucket(Lane(3, 1, 288), Lane(3, 16, 96))))()
 
 
 def test_the_cache_stops_growing_at_the_window(windowed):
