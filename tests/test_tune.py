@@ -144,6 +144,20 @@ def test_a_profile_for_something_else_is_refused(
     assert sdk() == []
 
 
+def test_no_setting_or_fallback_leads_to_a_form_that_was_wrong(
+    sdk, one_layer, write_profile, tmp_path, monkeypatch
+):
+    profile = write_profile(passed(), Trial(1, Form(pages="whole"), "wrong", "it differs"))
+    where = "--output", tmp_path / "a", "--target", "inf2", "--profile", profile
+    compile_ = "compile", one_layer.path, *commands.SMALL, *where
+    message = "whole pages, which the profile records as wrong: it differs"
+    assert message in commands.run(*compile_, "--page-size", "96").error()
+    assert sdk() == []
+    monkeypatch.setenv("STAND_IN_REFUSE", "pages")
+    assert message in commands.run(*compile_, "--cache-dir", tmp_path / "cache").error()
+    assert not (tmp_path / "a").exists()
+
+
 def test_tune_goes_on_only_with_its_own_profile(sdk, one_layer, write_profile, monkeypatch):
     monkeypatch.setattr(sweep, "in_child", lambda _, function: function())
     path = write_profile(compiler_version="2.1")

@@ -65,6 +65,7 @@ def build_artifact(
         tensors = checkpoint.tensors()
     log.info("Compiling for %s", design.layout.settings)
     built = build(design, Cache(options.cache_dir), compiler, jobs, REMEDIES if falls_back else {})
+    brief.require_sound(built.design)
     layout, compiler = built.design.layout, built.compiler
 
     def add_files(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from neuron_mixtral.backends.pick_program import pick_programs
@@ -133,7 +134,7 @@ def build(
             log.warning("%s\nTrying again with %s.", refusal, change)
             fallbacks.append({"graph": refusal.graph, "reason": refusal.reason, "change": change})
             if name == "flags":
-                compiler = Compiler.find(design.chip, value)
+                design, compiler = replace(design, flags=value), Compiler.find(design.chip, value)
             elif name == "sampling":
                 with_picks = False
             else:

@@ -90,6 +90,7 @@ def load(path: PathLike, options: Options) -> Loaded:
     else:
         assert design
         built = build(design, Cache(options.cache_dir), compiler)
+        brief.require_sound(built.design)
         graphs, picks = built.graphs, built.picks
         layout, prices = built.design.layout, built.design.expected
     why_no_picks = None if picks else "the compiler refused the pick graphs"

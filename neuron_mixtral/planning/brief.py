@@ -70,7 +70,13 @@ class Brief:
                 "degree. Run `verify --tp-degree %d` first.",
                 *(degree, instance.chip.target, degree),
             )
-        return self.at(instance, degree)
+        design = self.at(instance, degree)
+        self.require_sound(design)
+        return design
+
+    def require_sound(self, design: Design) -> None:
+        if self.profile:
+            self.profile.require_sound(design.layout.settings, design.flags)
 
     def at(self, instance: Instance, degree: int) -> Design:
         """Whether or not it fits."""

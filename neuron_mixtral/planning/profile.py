@@ -2,7 +2,7 @@
 the format."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from neuron_mixtral.core.files import PathLike
 from neuron_mixtral.core.hardware import Efficiency
+from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.model.sharding import Layout
 
@@ -74,6 +75,18 @@ class Profile:
     def degrees(self) -> list[int]:
         """Those at which some form passed."""
         return sorted({trial.tp_degree for trial in self.trials if trial.outcome == "passed"})
+
+    def require_sound(self, settings: Settings, flags: str) -> None:
+        """A setting or a fallback can lead away from the best form, to one that compiles and
+        then misbehaves."""
+        form = flags, settings.experts, "whole" if settings.whole_slots else "small"
+        for trial in self.trials:
+            is_same = (trial.tp_degree, astuple(trial.form)) == (settings.tp_degree, form)
+            if is_same and trial.outcome in ("wrong", "hung"):
+                raise SettingsError(
+                    f"this needs {trial.form}, which the profile records as {trial.outcome}: "
+                    f"{trial.detail}"
+                )
 
     def require_shape(self, layout: Layout) -> None:
         _require_same(self.shape, shape_of(layout))
