@@ -4,8 +4,10 @@
 - a gather or slice of a parameter that feeds a product costs its own size, read once;
 - any other use of a parameter costs the whole of it, once;
 - a scatter into an aliased parameter costs its update;
-- an intermediate too large to stay on the chip costs a write and a read: nothing is fused.
-The upper bound also makes every gather and dynamic slice a copy: a write and a read more.
+- an intermediate too large to stay on the chip costs a write and a read: nothing is fused,
+  except that four-bit weights are unpacked a tile at a time, on their way into a product.
+The upper bound also makes every gather and dynamic slice a copy: a write and a read more. It
+counts the unpacking's intermediates too.
 """
 
 import math
@@ -17,15 +19,18 @@ from typing import NamedTuple
 from neuron_mixtral.compile import hlo, rules
 from neuron_mixtral.compile.hlo import Message
 from neuron_mixtral.core.graph import Graph
-from neuron_mixtral.core.hardware import RING_BYTES_PER_SECOND, Chip, Efficiency
+from neuron_mixtral.core.hardware import RING_BYTES_PER_SECOND, VECTOR_SHARE, Chip, Efficiency
 
 # A third of a NeuronCore-v2's 24 MiB buffer, so that two operands and a result fit together.
 ON_CHIP_BYTES = 8 * 2**20
 INSTRUCTION_LIMIT = 5_000_000  # neuronx-cc's, for one graph
+# For each four-bit weight: half of the five operations that split a byte, its zero and its scale.
+UNPACKING_OPERATIONS = 4.5
 # These change how values are addressed or read, and store nothing.
 _VIEWS = {"reshape", "transpose", "broadcast", "convert", "get-tuple-element"}
 _COPIES = {"gather", "dynamic-slice"}
 _PARTS = _COPIES | {"slice"}
+_READS = _PARTS | {"parameter"}
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,24 @@ class Product(NamedTuple):
     n: int
     stored_bytes: int  # of the operands that are weights or cache
     is_converted: bool  # whether those are stored in another type than they are multiplied in
+    unpacked: int  # how many of their values are stored in four bits
 
     @staticmethod
     def of(
-        batch: int, m: int, k: int, n: int, stored_bytes: int = 0, is_converted: bool = False
+        batch: int,
+        m: int,
+        k: int,
+        n: int,
+        stored_bytes: int = 0,
+        is_converted: bool = False,
+        unpacked: int = 0,
     ) -> "Product":
-        return Product(batch, min(m, n), k, max(m, n), stored_bytes, is_converted)
+        return Product(batch, min(m, n), k, max(m, n), stored_bytes, is_converted, unpacked)
+
+    def seconds(self, rate: float, bandwidth: float) -> float:
+        """The longest of its arithmetic, reading and unpacking, which have an engine each."""
+        unpacking = self.unpacked * UNPACKING_OPERATIONS / VECTOR_SHARE
+        return max(max(self.operations, unpacking) / rate, self.stored_bytes / bandwidth)
 
     @property
     def operations(self) -> int:
@@ -62,11 +79,12 @@ class Product(NamedTuple):
     def instructions(self) -> int:
         """A rough count. The tensor engine loads a tile of 128 x 128, then multiplies it by up to
         512 columns. Each tile of results is moved out and worked on, and stored operands are
-        fetched, and converted, in pieces of the same size."""
+        fetched, converted and unpacked in pieces of the same size."""
         results = min(
             math.ceil(a / 128) * math.ceil(b / 512) for a, b in ((self.m, self.n), (self.n, self.m))
         )
         fetched = math.ceil(self.stored_bytes / (2 * 128 * 512)) * (4 if self.is_converted else 1)
+        fetched += math.ceil(self.unpacked * UNPACKING_OPERATIONS / (128 * 512))
         return self.batch * results * (2 * math.ceil(self.k / 128) + 2) + fetched
 
 
@@ -99,11 +117,10 @@ class Work(NamedTuple):
         return self.seconds(chip, chip.efficiency)
 
     def seconds(self, chip: Chip, reached: Efficiency) -> float:
-        """Each product takes the longer of its arithmetic and its reading."""
         rate, bandwidth = chip.operations * reached.arithmetic, chip.bandwidth * reached.memory
         total, ring = reached.step_seconds, RING_BYTES_PER_SECOND * reached.ring
         for product, count in self.products.items():
-            total += count * max(product.operations / rate, product.stored_bytes / bandwidth)
+            total += count * product.seconds(rate, bandwidth)
         for each, count in self.collectives.items():
             total += count * (reached.collective_seconds + each.ring_bytes / ring)
         return total
@@ -132,11 +149,32 @@ def graph_work(graph: Graph, stored: Collection[str]) -> Work:
                 for of in (axes.lhs_batch, axes.lhs_contracting)
             )
             m, n = (hlo.elements(operand.shape) // (batch * k) for operand in operands)
-            work.products[Product.of(batch, m, k, n, read, 1 in map(item_bytes, operands))] += 1
+            unpacked = 0
+            for operand in operands:
+                if steps := _unpacking(operand, instructions):
+                    read += sum(hlo.nbytes(step.shape) for step in steps if step.opcode in _READS)
+                    unpacked += hlo.elements(operand.shape)
+            is_converted = 1 in map(item_bytes, operands)
+            work.products[Product.of(batch, m, k, n, read, is_converted, unpacked)] += 1
         elif each.opcode in rules.COLLECTIVES:
             ranks = len(each.replica_groups[0].replica_ids)
             work.collectives[Collective(each.opcode, hlo.nbytes(each.shape), ranks)] += 1
     return work
+
+
+def _unpacking(operand: Message, instructions: dict[int, Message]) -> list[Message]:
+    """The instructions from stored bytes to a product's operand, if they split those bytes."""
+    found, pending = {}, [operand]
+    while pending:
+        value = pending.pop()
+        if value.id in found:
+            continue
+        found[value.id] = value
+        if value.opcode in _VIEWS | rules.ELEMENTWISE | {"concatenate"}:
+            pending += (instructions[id_] for id_ in value.operand_ids)
+        elif value.opcode not in _READS | {"constant"}:
+            return []
+    return [*found.values()] if any(v.shape.element_type == hlo.U8 for v in found.values()) else []
 
 
 def graph_cost(graph: Graph, transferred: Collection[str]) -> Cost:
@@ -147,10 +185,10 @@ def graph_cost(graph: Graph, transferred: Collection[str]) -> Cost:
     named = zip([*graph.inputs, *graph.outputs], shapes, strict=True)
     collectives = [i for i in entry.instructions if i.opcode in rules.COLLECTIVES]
     copies = sum(hlo.nbytes(i.shape) for i in entry.instructions if i.opcode in _COPIES)
-    memory, stored_copies = _Memory(entry).total()
+    memory, stored_copies, fused = _Memory(entry).total()
     return Cost(
         memory_bytes=memory,
-        memory_bytes_at_most=memory + 2 * (copies - stored_copies),
+        memory_bytes_at_most=memory + 2 * (copies - stored_copies + fused),
         operations=sum(_operations(i, instructions) for i in entry.instructions),
         all_reduces=sum(i.opcode == "all-reduce" for i in collectives),
         collective_bytes=sum(hlo.nbytes(i.shape) for i in collectives),
@@ -178,9 +216,15 @@ class _Memory:
                 self._users[operand].append(instruction)
         self._sizes = {i.id: hlo.nbytes(i.shape) for i in entry.instructions}
         self._in_place: set[int] = set()  # results that are a parameter's own memory
+        instructions = hlo.by_id(entry.instructions)
+        operands = (id_ for i in entry.instructions if i.opcode == "dot" for id_ in i.operand_ids)
+        self._unpacking = {
+            step.id for id_ in operands for step in _unpacking(instructions[id_], instructions)
+        }
 
-    def total(self) -> tuple[int, int]:
-        """All the bytes, and the size of the gathers that were counted as intermediates."""
+    def total(self) -> tuple[int, int, int]:
+        """All the bytes, the size of the gathers that were counted as intermediates, and that of
+        the unpacking's intermediates, which were not."""
         total = sum(map(self._parameter, hlo.parameters(self._entry)))
         free = _VIEWS | {"parameter", "tuple", "slice"}
         stored = [
@@ -190,8 +234,9 @@ class _Memory:
             and i.opcode not in free
             and i.id not in self._in_place
         ]
-        total += 2 * sum(self._sizes[i.id] for i in stored)
-        return total, sum(self._sizes[i.id] for i in stored if i.opcode in _COPIES)
+        fused = sum(self._sizes[i.id] for i in stored if i.id in self._unpacking)
+        total += 2 * (sum(self._sizes[i.id] for i in stored) - fused)
+        return total, sum(self._sizes[i.id] for i in stored if i.opcode in _COPIES), fused
 
     def _parameter(self, parameter: Message) -> int:
         parts = updates = 0
@@ -214,7 +259,7 @@ class _Memory:
     def _feeds_products(self, part: Message) -> bool:
         # Joined slices are still read one by one. Their join counts as an intermediate.
         uses = self._uses(part, _VIEWS | {"slice", "concatenate"})
-        return all(user.opcode == "dot" for _, user in uses)
+        return part.id in self._unpacking or all(user.opcode == "dot" for _, user in uses)
 
     def _uses(self, value: Message, through: set[str]) -> list[tuple[Message, Message]]:
         """What consumes `value`, looking past some opcodes: each user, with its own operand."""

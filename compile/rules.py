@@ -12,7 +12,7 @@ from neuron_mixtral.errors import CompileError
 
 COLLECTIVES = frozenset({"all-reduce", "all-gather"})
 ELEMENTWISE = frozenset(
-    {"add", "subtract", "multiply", "divide", "negate", "abs", "sign"}
+    {"add", "subtract", "multiply", "divide", "negate", "abs", "sign", "floor"}
     | {"maximum", "minimum", "clamp", "compare", "select", "and", "or", "not", "convert"}
     | {"exponential", "log", "logistic", "sqrt", "rsqrt"}
 )

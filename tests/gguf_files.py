@@ -4,10 +4,25 @@ import json
 import re
 
 import gguf
+import numpy as np
 import sentencepiece
 import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
+
+# Where each block has its float16 scales.
+_HALVES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2)}
+_HALVES |= {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)}
+
+
+def random_blocks(kind, shape, spread=1e-3):
+    """The bytes of a tensor: the gguf package decodes the K types, but cannot make them."""
+    generator, (inputs, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
+    blocks = generator.integers(0, 256, (*shape[:-1], shape[-1] // inputs, size), np.uint8)
+    for at in _HALVES.get(kind.name, (0,)):
+        scales = generator.normal(0, spread, (*blocks.shape[:-1], 1)).astype(np.float16)
+        blocks[..., at : at + 2] = scales.view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
 
 
 def pair_rows(weight, heads):
@@ -63,7 +78,7 @@ def _add_tokenizer(writer, folder):
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def write_gguf(folder, path, kind=Type.F32, merged=True, split=0, edit=None):
+def write_gguf(folder, path, kind=Type.F32, merged=True, split=0, edit=None, kind_of=None):
     """Convert the checkpoint in `folder`. Returns the first file's path."""
     config = json.loads((folder / "config.json").read_text())
     family = config["model_type"]
@@ -101,6 +116,7 @@ def write_gguf(folder, path, kind=Type.F32, merged=True, split=0, edit=None):
     for name, tensor in _tensors(folder, config, merged):
         name = table.get_name(name, try_suffixes=(".weight", ".bias")) or name
         own = Type.F32 if tensor.dim() == 1 or "ffn_gate_inp" in name else kind
+        own = kind_of(name) if kind_of and own == kind else own
         data = gguf.quantize(tensor.float().contiguous().numpy(), own)
         writer.add_tensor(name, data, raw_dtype=own)
     if edit:

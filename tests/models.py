@@ -13,6 +13,7 @@ import torch
 from hypothesis import strategies as st
 
 from neuron_mixtral import NeuronMixtral
+from neuron_mixtral.model.codecs import Int4
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,6 +42,8 @@ SMALL = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+# Widths that are whole groups of 32, for weights in four bits.
+IN_GROUPS = {"intermediate_size": 96, "head_dim": 32, "num_local_experts": 4}
 REAL_8X7B = {
     "model_type": "mixtral",
     "vocab_size": 32000,
@@ -114,6 +117,17 @@ def rounded_to_int8(saved):
             scale, zero = rows.abs().amax(-1) / 127, torch.zeros(len(rows), dtype=torch.int32)
             rows.copy_(torch.fake_quantize_per_channel_affine(rows, scale, zero, 0, -127, 127))
     return Saved(saved.path, reference)
+
+
+def rounded_to_int4(saved):
+    """The reference with the values that `Int4` chooses, unpacked here by shifts."""
+    narrow = rounded_to_int8(saved)  # which the head stays
+    for name, weight in saved.reference.state_dict().items():
+        if weight.dim() > 1 and "layers" in name and not name.endswith(".gate.weight"):
+            values, scale, zero = Int4().encode(name, weight.reshape(-1, 32)).values()
+            q = torch.cat([values & 15, values >> 4], dim=-1)
+            narrow.reference.state_dict()[name].view(-1, 32).copy_((q - zero / 8) * scale)
+    return narrow
 
 
 def trained_model(name):

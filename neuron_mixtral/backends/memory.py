@@ -1,6 +1,7 @@
 """Host memory: refusing a model that cannot fit before it is read, and giving back what is free."""
 
 import ctypes
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,16 +25,19 @@ def available_host_bytes() -> int:
     return available
 
 
-def require_memory(layout: Layout, device: torch.device) -> None:
-    weights, cache = layout.ranks * layout.weight_bytes, layout.ranks * layout.cache_bytes
+def require_memory(layout: Layout, device: torch.device, mapped: Collection[str] = ()) -> None:
+    """The `mapped` weights stay in their files, which the system reads as it has room."""
+    left_out = sum(spec.nbytes for name in mapped for spec in layout.part_specs(name).values())
+    weights = layout.ranks * layout.weight_bytes - left_out
+    cache = layout.ranks * layout.cache_bytes
     on_gpu = device.type == "cuda"
     available = torch.cuda.mem_get_info(device)[0] if on_gpu else available_host_bytes()
     if weights + cache > available:
         raise SettingsError(
             f"the model needs {(weights + cache) / GIB:.1f} GiB ({weights / GIB:.1f} of weights, "
             f"{cache / GIB:.1f} of cache), but {device if on_gpu else 'this machine'} has "
-            f"{available / GIB:.1f} GiB of memory available. quantize='int8' halves the weights, "
-            "and a lower cache_tokens, batch_size or max_length shrinks the cache."
+            f"{available / GIB:.1f} GiB of memory available. quantize='int8' or 'int4' shrinks the "
+            "weights, and a lower cache_tokens, batch_size or max_length the cache."
         )
 
 

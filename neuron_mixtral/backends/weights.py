@@ -1,6 +1,6 @@
 """From a checkpoint's tensors to the tensors that a backend holds, one at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 import ml_dtypes
@@ -18,8 +18,10 @@ from neuron_mixtral.model.weights import sources_of
 Shards = Iterator[tuple[str, Callable[[int], Tensor]]]
 
 
-def stream_shards(layout: Layout, read: Callable[[str], Tensor]) -> Shards:
-    """Every weight, given `read` for the names in `checkpoint_shapes`."""
+def stream_shards(
+    layout: Layout, read: Callable[[str], Tensor], skipped: Collection[str] = ()
+) -> Shards:
+    """Every weight but the `skipped`, given `read` for the names in `checkpoint_shapes`."""
 
     def whole(name: str) -> Tensor:
         if name == "rotary":
@@ -27,7 +29,8 @@ def stream_shards(layout: Layout, read: Callable[[str], Tensor]) -> Shards:
         tensors = [read(source) for source in sources_of(name, layout.table[name])]
         return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
-    for name, weight in progress.track(layout.table.items(), "Loading weights", len(layout.table)):
+    wanted = [(name, weight) for name, weight in layout.table.items() if name not in skipped]
+    for name, weight in progress.track(wanted, "Loading weights", len(wanted)):
         # Encoded before sharding, so that the values do not depend on the number of ranks.
         encoded = weight.codec.encode(name, whole(name))
         for suffix, part in weight.codec.parts(len(weight.shape)).items():

@@ -10,6 +10,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from neuron_mixtral.checkpoint.tensors import BlockRows
 from neuron_mixtral.errors import CheckpointError
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -41,6 +42,7 @@ class GgufReader:
             )
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, _Place] = {}
+        self._maps: dict[Path, np.ndarray] = {}
         self.metadata, *_ = [self._index(part) for part in self.files]  # the first has the model's
 
     def _index(self, path: Path) -> dict[str, Any]:
@@ -77,6 +79,16 @@ class GgufReader:
         if place.type in _FLOATS:
             return torch.from_numpy(data).view(_FLOATS[place.type]).reshape(shape)
         return torch.from_numpy(gguf.dequantize(data.reshape(*shape[:-1], -1), place.type))
+
+    def blocks(self, name: str) -> BlockRows | None:
+        """A quantised tensor, mapped from its file. Nothing is read until it is used."""
+        path, offset, size, type_ = self._places[name]
+        if type_ in _FLOATS:
+            return None
+        if path not in self._maps:
+            self._maps[path] = np.asarray(np.memmap(path, np.uint8, "r"))
+        data = self._maps[path][offset : offset + size]
+        return BlockRows(type_.name, data.reshape(*self.shapes[name][:-1], -1))
 
 
 def _require_decodable(name: str, type_: Type) -> None:

@@ -7,9 +7,10 @@ from neuron_mixtral.checkpoint import families, names
 from neuron_mixtral.checkpoint.gguf_files import GgufReader
 from neuron_mixtral.checkpoint.gguf_vocabulary import GgufVocabulary
 from neuron_mixtral.checkpoint.location import Location
-from neuron_mixtral.checkpoint.tensors import Tensors
+from neuron_mixtral.checkpoint.tensors import Mapped, Tensors
 from neuron_mixtral.checkpoint.tokenizer_files import reading
 from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.model.weights import checkpoint_shapes
 from neuron_mixtral.text.tokenizer import Tokenizer
 
 _TABLES = {
@@ -57,6 +58,12 @@ class GgufCheckpoint:
 
     def tensors(self) -> Tensors:
         return Tensors(self.config, self._reader, _TABLES[str(self._architecture)])
+
+    def blocks(self) -> Mapped:
+        """The quantised tensors of `checkpoint_shapes`, where they lie in the files."""
+        tensors, find = self.tensors(), self._reader.blocks
+        found = {name: tensors.blocks(name, find) for name in checkpoint_shapes(self.config)}
+        return {name: matrices for name, matrices in found.items() if matrices}
 
     def tokenizer(self) -> Tokenizer | None:
         with reading(self._reader.files[0]):

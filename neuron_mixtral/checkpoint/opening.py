@@ -10,7 +10,7 @@ from neuron_mixtral.checkpoint import families, generation, names, tokenizer_fil
 from neuron_mixtral.checkpoint.gguf_files import part_names
 from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
 from neuron_mixtral.checkpoint.location import Location
-from neuron_mixtral.checkpoint.tensors import Tensors
+from neuron_mixtral.checkpoint.tensors import Mapped, Tensors
 from neuron_mixtral.checkpoint.torch_files import BinReader, SafetensorsReader, weight_files
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
@@ -35,6 +35,8 @@ class Checkpoint(Protocol):
     def tokenizer(self) -> Tokenizer | None: ...
 
     def tensors(self) -> Tensors: ...
+
+    def blocks(self) -> Mapped: ...
 
 
 def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
@@ -110,6 +112,9 @@ class FolderCheckpoint:
         if found is None and (folder / "tekken.json").exists():
             log.warning("tekken.json is not read, so text needs a tokenizer.json in %s", folder)
         return found
+
+    def blocks(self) -> Mapped:
+        return {}
 
     def tensors(self) -> Tensors:
         hub = names.QWEN if self.config.family == "qwen" else names.HUB

@@ -1,9 +1,10 @@
 """A checkpoint's tensors under our names, with every shape checked before any is read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,18 @@ from neuron_mixtral.model.weights import checkpoint_shapes
 # Buffers that old checkpoints saved along with their weights.
 _NOT_WEIGHTS = ("rotary_emb.inv_freq", "attn.masked_bias")
 _EXPERT_ROLES = ("gate", "up", "down")
+
+
+class BlockRows(NamedTuple):
+    """A matrix where it lies in a GGUF file."""
+
+    kind: str  # such as "Q4_K"
+    data: np.ndarray  # [..., out, a row's bytes]
+    order: np.ndarray | None = None  # our rows, by their places in `data`
+
+
+# Weights that stay in their files, each as the matrices that it joins or stacks.
+Mapped = Mapping[str, list[BlockRows]]
 
 
 class Reader(Protocol):
@@ -55,13 +68,27 @@ class Tensors:
             stack[expert] = self._read(place)
         return stack
 
+    def blocks(self, name: str, find: Callable[[str], BlockRows | None]) -> list[BlockRows] | None:
+        """The same tensor with a matrix for each expert, if `find` has all of it."""
+        matrices = []
+        for place in self._places[name]:
+            if (found := find(place.name)) is None:
+                return None
+            data = np.split(found.data, place.parts, axis=-2)[place.part]
+            order = self._unpaired(data.shape[-2]).numpy() if place.adjacent_pairs else None
+            matrices += [
+                BlockRows(found.kind, m, order) for m in (data if data.ndim > 2 else [data])
+            ]
+        return matrices
+
     def _read(self, place: Stored) -> Tensor:
         tensor = self._reader.read(place.name)
         tensor = tensor.chunk(place.parts, dim=max(0, tensor.dim() - 2))[place.part]
-        if place.adjacent_pairs:  # each head's even rows, then its odd rows
-            pairs = tensor.unflatten(0, (-1, self._config.head_dim // 2, 2))
-            tensor = torch.transpose(pairs, 1, 2).flatten(0, 2)
-        return tensor
+        return tensor[self._unpaired(len(tensor))] if place.adjacent_pairs else tensor
+
+    def _unpaired(self, rows: int) -> Tensor:
+        """Each head's even rows, then its odd rows."""
+        return torch.arange(rows).reshape(-1, self._config.head_dim // 2, 2).mT.flatten()
 
     def _locate(self, name: str) -> list[Stored]:
         """The one stored tensor behind `name`, or one for each expert."""

@@ -10,6 +10,9 @@ GIB = 2**30
 # Operations that a NeuronCore does in the time it reads a byte: 95 TFLOPS over 410 GiB/s on
 # Inferentia2 and Trainium, and within a tenth of that on Trainium2.
 OPERATIONS_PER_BYTE = 216
+# Elementwise operations beside those of products: a NeuronCore-v2's vector engine peaks at 2.3
+# TFLOPS. Later chips are assumed to keep that proportion.
+VECTOR_SHARE = 2.3 / 95
 RING_BYTES_PER_SECOND = 96e9  # between cores. This is an assumption
 
 

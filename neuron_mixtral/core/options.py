@@ -128,8 +128,8 @@ class Options:
     )
     quantize: str | None = _option(
         About(
-            "int8: weights take half the memory.",
-            _one_of(["int8"]),
+            "int8 or int4: weights take a half, or under a third, of the memory.",
+            _one_of(["int8", "int4"]),
             variables="HF_MODEL_QUANTIZE OPTION_QUANTIZE",
             spellings={"static_int8": "int8"},
         )

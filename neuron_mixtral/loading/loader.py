@@ -17,6 +17,7 @@ from neuron_mixtral.backends.neuron import device as neuron
 from neuron_mixtral.backends.sim import SimDevice
 from neuron_mixtral.backends.weights import Shards, stream_shards
 from neuron_mixtral.batching.pages import PagePool, Pool
+from neuron_mixtral.checkpoint.tensors import Mapped
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.neuronx_cc import Compiler
 from neuron_mixtral.core import forks, progress
@@ -25,6 +26,7 @@ from neuron_mixtral.core.options import Options
 from neuron_mixtral.core.step import Bucket, Runner
 from neuron_mixtral.errors import ArtifactError, SettingsError
 from neuron_mixtral.loading import artifact as artifacts
+from neuron_mixtral.loading import stored_forms
 from neuron_mixtral.loading.artifact import Artifact
 from neuron_mixtral.loading.graphs import build
 from neuron_mixtral.loading.source import resolve
@@ -71,18 +73,23 @@ def load(path: PathLike, options: Options) -> Loaded:
         artifacts.verify_files(artifact)
     tokenizer = source.tokenizer()
     log.info("Loading with %s", layout.settings)
+    mapped = stored_forms.choose(layout, source.checkpoint, backend, torch_device)
     if backend != "neuron":
-        require_memory(layout, torch_device)
+        require_memory(layout, torch_device, mapped)
     # This downloads and checks the files. They are read later, a tensor at a time.
     read = source.checkpoint.tensors().read if source.checkpoint else None
 
     pool: Pool
     if backend == "torch":
-        shards = stream_shards(layout, read) if read else _stored_shards(artifact)
+        shards = stream_shards(layout, read, mapped) if read else _stored_shards(artifact)
         if not read and artifact and artifact.format_version == 1:
             shards = format1.contracted_first(shards)
         pool = PagePool(layout.settings, layout.config.sliding_window)
-        exact = torch_runner(layout, shards, torch_device)
+        exact = (
+            _cpu_runner(layout, shards, mapped)
+            if mapped
+            else torch_runner(layout, shards, torch_device)
+        )
         return Loaded(backend, layout, tokenizer, exact, pool, None, torch_device.type)
 
     if artifact:
@@ -119,10 +126,14 @@ def open_device(backend: str, ranks: int) -> Device:
 def torch_runner(layout: Layout, shards: Shards, device: torch.device) -> Runner:
     if device.type != "cpu":
         return EagerRunner(layout, shards, device)
+    return _cpu_runner(layout, shards, {})
+
+
+def _cpu_runner(layout: Layout, shards: Shards, mapped: Mapped) -> Runner:
     # Only this backend pays for Numba's import.
     from neuron_mixtral.backends.cpu.runner import CpuRunner
 
-    return CpuRunner(layout, shards)
+    return CpuRunner(layout, shards, mapped)
 
 
 def _require_runnable(artifact: Artifact) -> None:

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from neuron_mixtral.errors import CheckpointError
 
+GROUP = 32  # the inputs that share a scale, in four bits
+
 
 class Part(NamedTuple):
     """One stored tensor of a weight."""
 
     dtype: str
     axes: tuple[int, ...]  # the weight's axes that it has, in the order that it stores them
+    step: int = 1  # how many of the weight's inputs each of its entries stands for
 
 
 class Codec(Protocol):
@@ -75,29 +78,71 @@ class Int8:
         return {"": values.reshape(whole.shape), ".scale": scale.reshape(whole.shape[:-1])}
 
 
-QUANTIZERS: dict[str, Codec] = {"int8": Int8()}
+@dataclass(frozen=True)
+class Int4:
+    """`weight ≈ (q - zero / 8) * scale` for q from 0 to 15, with a scale and a zero for each GROUP.
+
+    Byte i of a group holds value i in its low half, and value i + 16 in its high half.
+    """
+
+    scale_dtype: str = "float16"
+    is_matrix = True
+
+    def parts(self, dimensions: int) -> dict[str, Part]:
+        axes = _contracted_first(dimensions)
+        return {
+            "": Part("uint8", axes, 2),
+            ".scale": Part(self.scale_dtype, axes, GROUP),
+            ".zero": Part("uint8", axes, GROUP),
+        }
+
+    def encode(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+        from neuron_mixtral.model.rounding import to_four_bits  # Numba is slow to import
+
+        parts = zip(("", ".scale", ".zero"), to_four_bits(whole.reshape(-1, GROUP)), strict=True)
+        return {suffix: part.reshape(*whole.shape[:-1], -1) for suffix, part in parts}
+
+
+QUANTIZERS: dict[str, Codec] = {"int8": Int8(), "int4": Int4()}
 
 
 class Matrix(NamedTuple):
     """A stored matrix, or a stack of them, in plain torch."""
 
-    values: Tensor  # [..., in, out]
-    scale: Tensor | None = None  # [..., out], float32
+    values: Tensor  # [..., in, out], or in four bits [..., in / 2, out]
+    scale: Tensor | None = None  # [..., out], or in four bits [..., groups, out]
+    zero: Tensor | None = None  # [..., groups, out]; only in four bits
 
     @staticmethod
     def named(tensors: Mapping[str, Tensor], name: str) -> "Matrix":
-        return Matrix(tensors[name], tensors.get(f"{name}.scale"))
+        return Matrix(
+            tensors[name], *(tensors.get(f"{name}.{part}") for part in Matrix._fields[1:])
+        )
 
     def select(self, pick: Callable[[Tensor], Tensor]) -> "Matrix":
         """The matrix of a stack that `pick` takes from each of its parts."""
-        return Matrix(pick(self.values), None if self.scale is None else pick(self.scale))
+        return Matrix(
+            pick(self.values), *(None if part is None else pick(part) for part in self[1:])
+        )
 
     def apply(self, x: Tensor) -> Tensor:
         """[T, in] to [T, out], or for a stack [N, T, in] to [N, T, out]."""
         equation = "ti,io->to" if self.values.dim() == 2 else "nti,nio->nto"
         if self.scale is None:
             return torch.einsum(equation, x, self.values)
+        if self.zero is not None:
+            return torch.einsum(equation, x, _unpacked(self.values, self.scale, self.zero, x.dtype))
         # Sums of unscaled integers can overflow float16, so that type multiplies in bfloat16.
         wide = torch.bfloat16 if x.dtype == torch.float16 else x.dtype
         product = torch.einsum(equation, x.to(wide), self.values.to(wide))
         return (product.float() * self.scale.unsqueeze(-2)).to(x.dtype)
+
+
+def _unpacked(values: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype) -> Tensor:
+    """[..., in, out]. Neuron shifts only 32-bit integers, but a byte is exact in any float."""
+    *stack, groups, outputs = scale.shape
+    both = values.reshape(*stack, groups, GROUP // 2, outputs).to(dtype)
+    high = (both * (1 / 16)).floor()
+    q = torch.cat([both - high * 16, high], dim=-2)
+    weight = (q - (zero.to(dtype) * (1 / 8)).unsqueeze(-2)) * scale.to(dtype).unsqueeze(-2)
+    return weight.reshape(*stack, groups * GROUP, outputs)

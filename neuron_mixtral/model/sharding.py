@@ -15,7 +15,7 @@ from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.graph import ITEM_BYTES, TensorSpec
 from neuron_mixtral.core.settings import Settings, ceil_div
 from neuron_mixtral.model.codecs import Part
-from neuron_mixtral.model.weights import Along, Weight, weight_table
+from neuron_mixtral.model.weights import Along, Weight, matrix_codecs, weight_table
 
 TILE = 128  # a tensor engine multiplies squares of this size
 _MOST_TILE_PADDING = 0.02  # of an expert's width: padding costs memory, and every step reads it
@@ -47,12 +47,14 @@ class Layout:
 
     @property
     def ffn_size(self) -> int:
-        """Whole tiles where that adds little, and otherwise rows that stay 16-byte aligned."""
+        """Whole tiles where that adds little, and otherwise whole groups, or aligned rows."""
         share = ceil_div(self.config.ffn_size, self.ranks)
         tiled = ceil_div(share, TILE) * TILE
         if self.ranks == 1:
             return share
-        return tiled if tiled <= share * (1 + _MOST_TILE_PADDING) else ceil_div(share, 8) * 8
+        parts = matrix_codecs(self.config, self.settings).experts.parts(2).values()
+        unit = max(8, *(part.step for part in parts))
+        return tiled if tiled <= share * (1 + _MOST_TILE_PADDING) else ceil_div(share, unit) * unit
 
     @cached_property
     def table(self) -> dict[str, Weight]:
@@ -97,10 +99,12 @@ class Layout:
 
     def part_specs(self, name: str) -> dict[str, TensorSpec]:
         """The tensors that store one rank's share of a weight."""
-        shape, weight = self.share(name), self.table[name]
+        *outer, inputs = self.share(name)
         return {
-            name + suffix: TensorSpec(tuple(shape[axis] for axis in part.axes), part.dtype)
-            for suffix, part in weight.codec.parts(len(shape)).items()
+            name + suffix: TensorSpec(
+                tuple((*outer, inputs // part.step)[axis] for axis in part.axes), part.dtype
+            )
+            for suffix, part in self.table[name].codec.parts(len(outer) + 1).items()
         }
 
     def share(self, name: str) -> tuple[int, ...]:
@@ -119,7 +123,11 @@ class Layout:
         present = sorted(part.axes)
         if self.ranks > 1 and weight.split and weight.split.axis in present:
             axis = present.index(weight.split.axis)
-            pieces = [_padded(whole, axis, *span) for span in self._spans(weight.split.along, rank)]
+            step = part.step if weight.split.axis == len(weight.shape) - 1 else 1
+            pieces = [
+                _padded(whole, axis, start and start // step, size // step)
+                for start, size in self._spans(weight.split.along, rank)
+            ]
             whole = torch.cat(pieces, axis) if len(pieces) > 1 else pieces[0]
         return whole.permute(*map(present.index, part.axes))
 

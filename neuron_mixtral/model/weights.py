@@ -1,13 +1,12 @@
 """Every weight, declared once. Specs, sharding, loading, quantising and pricing read this table."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple
-
-from torch import Tensor
 
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.settings import Settings
-from neuron_mixtral.model.codecs import QUANTIZERS, Codec, Plain
+from neuron_mixtral.model.codecs import GROUP, QUANTIZERS, Codec, Int4, Int8, Plain
 
 Shape = tuple[int, ...]
 Along = Literal["qkv", "heads", "ffn", "vocab", "hidden"]
@@ -28,6 +27,30 @@ class Weight(NamedTuple):
     reads: Literal["all", "rows", "experts"] = "all"
 
 
+class MatrixCodecs(NamedTuple):
+    qkv: Codec
+    out: Codec
+    experts: Codec
+    head: Codec
+
+
+def matrix_codecs(config: ModelConfig, settings: Settings) -> MatrixCodecs:
+    codec = QUANTIZERS[settings.quantize] if settings.quantize else Plain(settings.dtype, True)
+    if not isinstance(codec, Int4):
+        return MatrixCodecs(codec, codec, codec, codec)
+
+    def if_whole_groups(*inputs: int) -> Codec:
+        return Int8() if any(count % GROUP for count in inputs) else codec
+
+    # Ranks divide `out` by heads. The head of the model is small, and every logit feels its error.
+    return MatrixCodecs(
+        qkv=if_whole_groups(config.hidden_size),
+        out=if_whole_groups(config.head_dim),
+        experts=if_whole_groups(config.hidden_size, config.ffn_size),
+        head=Int8(),
+    )
+
+
 def weight_table(config: ModelConfig, settings: Settings) -> dict[str, Weight]:
     """In loading order."""
     hidden, ffn, experts, vocab = (
@@ -39,22 +62,22 @@ def weight_table(config: ModelConfig, settings: Settings) -> dict[str, Weight]:
     widths = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
     widths = {role: heads * config.head_dim for role, heads in widths.items()}
     qkv = sum(widths.values())
-    plain = Plain(settings.dtype)
-    matrix = QUANTIZERS[settings.quantize] if settings.quantize else Plain(settings.dtype, True)
+    plain, codecs = Plain(settings.dtype), matrix_codecs(config, settings)
+    expert = partial(Weight, codec=codecs.experts, reads="experts")
 
     def layer(prefix: str) -> dict[str, Weight]:
         projections = {prefix + role: (width, hidden) for role, width in widths.items()}
         biases = {f"{prefix}{role}_bias": (width,) for role, width in widths.items()}
         roles = {
             "attention_norm": Weight((hidden,), None, plain),
-            "qkv": Weight((qkv, hidden), Split(0, "qkv"), matrix, projections),
+            "qkv": Weight((qkv, hidden), Split(0, "qkv"), codecs.qkv, projections),
             "qkv_bias": Weight((qkv,), Split(0, "qkv"), plain, biases),
-            "out": Weight((hidden, widths["q"]), Split(1, "heads"), matrix),
+            "out": Weight((hidden, widths["q"]), Split(1, "heads"), codecs.out),
             "ffn_norm": Weight((hidden,), None, plain),
             "router": Weight((experts, hidden), None, Plain("float32", True)),
-            "gate": Weight((experts, ffn, hidden), Split(1, "ffn"), matrix, reads="experts"),
-            "up": Weight((experts, ffn, hidden), Split(1, "ffn"), matrix, reads="experts"),
-            "down": Weight((experts, hidden, ffn), Split(2, "ffn"), matrix, reads="experts"),
+            "gate": expert((experts, ffn, hidden), Split(1, "ffn")),
+            "up": expert((experts, ffn, hidden), Split(1, "ffn")),
+            "down": expert((experts, hidden, ffn), Split(2, "ffn")),
         }
         present = {"qkv_bias": config.qkv_bias, "router": experts > 1}
         return {prefix + role: each for role, each in roles.items() if present.get(role, True)}
@@ -62,7 +85,7 @@ def weight_table(config: ModelConfig, settings: Settings) -> dict[str, Weight]:
     table = {
         "rotary": Weight((settings.positions, config.head_dim), None, Plain("float32"), {}, "rows"),
         "embedding": Weight((vocab, hidden), Split(1, "hidden"), plain, reads="rows"),
-        "head": Weight((vocab, hidden), Split(0, "vocab"), matrix),
+        "head": Weight((vocab, hidden), Split(0, "vocab"), codecs.head),
         "norm": Weight((hidden,), None, plain),
     }
     for index in range(config.layers):
@@ -90,7 +113,7 @@ class Weights(NamedTuple):
 
     @staticmethod
     def gather(
-        table: Mapping[str, Weight], tensors: Mapping[str, Tensor], matrix: Callable[[str], Any]
+        table: Mapping[str, Weight], tensors: Mapping[str, Any], matrix: Callable[[str], Any]
     ) -> "Weights":
         groups: dict[str, Roles] = {}
         for name, weight in table.items():

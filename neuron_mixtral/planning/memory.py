@@ -8,6 +8,7 @@ from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.hardware import GIB, INSTANCES, Instance
 from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.model.codecs import QUANTIZERS
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.planning.price import weight_bytes_read
 
@@ -127,8 +128,8 @@ def _remedies(
         yield f"--tp-degree {degree}"
     if settings.dtype == "float32" and fits(replace(settings, dtype="bfloat16")):
         yield "--dtype bfloat16"
-    if fits(replace(settings, quantize="int8")):
-        yield "--quantize int8"
+    if bits := next((q for q in QUANTIZERS if fits(replace(settings, quantize=q))), None):
+        yield f"--quantize {bits}"
     if pages := footprint(instance, settings).most_pages:
         yield f"--cache-tokens {pages * settings.page_size}"
 

@@ -5,36 +5,60 @@ It lists the products and collectives that `model/` performs. A test holds it to
 
 from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
 from neuron_mixtral.compile.cost import Collective, Product, Work
 from neuron_mixtral.core.graph import ITEM_BYTES
 from neuron_mixtral.core.hardware import OPERATIONS_PER_BYTE
 from neuron_mixtral.core.settings import ceil_div
 from neuron_mixtral.core.step import Bucket
+from neuron_mixtral.model.codecs import Codec
 from neuron_mixtral.model.experts import Method, methods
 from neuron_mixtral.model.sampling import LANES
-from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.model.sharding import TILE, Layout
+from neuron_mixtral.model.weights import matrix_codecs
+
+
+class _Matrix(NamedTuple):
+    """One rank's share."""
+
+    inputs: int
+    outputs: int
+    codec: Codec
+
+    def times(self, rows: int) -> Product:
+        """Only the parts that have every axis go into a product."""
+        count, parts = self.inputs * self.outputs, self.codec.parts(2)
+        read = [part for part in parts.values() if len(part.axes) == 2]
+        stored = sum(count // part.step * ITEM_BYTES[part.dtype] for part in read)
+        is_converted, unpacked = parts[""].dtype == "int8", count * (parts[""].step > 1)
+        return Product.of(1, rows, self.inputs, self.outputs, stored, is_converted, unpacked)
 
 
 def expert_method(layout: Layout, tokens: int) -> Method:
-    """The fastest allowed: a product takes the longer of reading its matrix and multiplying."""
+    """The fastest allowed."""
     config, settings = layout.config, layout.settings
-    reading = ITEM_BYTES[settings.quantize or settings.dtype] * OPERATIONS_PER_BYTE
     allowed = methods(tokens, config.experts, config.experts_per_token)
     if settings.experts == "all" or config.experts == 1:
         return allowed[0]
-    return min(allowed, key=lambda method: method.products * max(reading, 2 * method.tokens))
+    tile = _Matrix(TILE, TILE, matrix_codecs(config, settings).experts)
+    return min(
+        allowed,
+        key=lambda each: (
+            each.products * tile.times(each.tokens).seconds(1, 1 / OPERATIONS_PER_BYTE)
+        ),
+    )
 
 
 @lru_cache(16)
-def _matrices(layout: Layout) -> Counter[tuple[int, int, int, str]]:
-    """How many a rank has of each kind: inputs, outputs, bytes an element, and what it is for."""
-    found: Counter[tuple[int, int, int, str]] = Counter()
+def _matrices(layout: Layout) -> Counter[tuple[_Matrix, str]]:
+    """How many a rank has of each kind, and what they are for."""
+    found: Counter[tuple[_Matrix, str]] = Counter()
     for name, weight in layout.table.items():
         if weight.codec.is_matrix:
             *_, outputs, inputs = layout.share(name)
-            size = ITEM_BYTES[weight.codec.parts(2)[""].dtype]
-            found[inputs, outputs, size, "head" if name == "head" else weight.reads] += 1
+            use = "head" if name == "head" else weight.reads
+            found[_Matrix(inputs, outputs, weight.codec), use] += 1
     return found
 
 
@@ -43,12 +67,11 @@ def step_work(layout: Layout, bucket: Bucket) -> Work:
     config, settings, (decode, prompt) = layout.config, layout.settings, bucket
     method, item = expert_method(layout, bucket.tokens), ITEM_BYTES[settings.dtype]
     products: Counter[Product] = Counter()
-    for (inputs, outputs, size, use), matrices in _matrices(layout).items():
+    for (matrix, use), matrices in _matrices(layout).items():
         count, rows = 1, bucket.rows if use == "head" else bucket.tokens
         if use == "experts":
             count, rows = method.products, method.tokens
-        product = Product.of(1, rows, inputs, outputs, inputs * outputs * size, size == 1)
-        products[product] += count * matrices
+        products[matrix.times(rows)] += count * matrices
 
     def attention(batch: int, queries: int, cells: int, is_cached: bool) -> None:
         """The scores, and the sum of values that they weigh."""
@@ -94,5 +117,5 @@ def needed_operations(layout: Layout, tokens: float, rows: float, pairs: float) 
     """The least arithmetic for `tokens`, `rows` of logits, and `pairs` of a query and a key."""
     config = layout.config
     uses = {"head": rows, "experts": tokens * config.experts_per_token, "all": tokens}
-    products = sum(i * o * uses[use] * n for (i, o, _, use), n in _matrices(layout).items())
+    products = sum(i * o * uses[use] * n for ((i, o, _), use), n in _matrices(layout).items())
     return 2 * products + 4 * config.layers * layout.heads * config.head_dim * pairs

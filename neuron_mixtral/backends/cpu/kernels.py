@@ -102,10 +102,11 @@ def top_k(x: Array, count: int) -> tuple[Array, Array]:
 
 
 @serial
-def _sort_by_expert(ids: Array, experts: int) -> tuple[Array, Array]:
+def sort_by_expert(ids: Array, experts: int) -> tuple[Array, Array, Array]:
     """Line the (token, choice) pairs up so that each expert's are together.
 
-    Gives each pair's place in that line [T, K], and where each expert's part begins [E + 1].
+    Gives each pair's place in that line [T, K], where each expert's part begins [E + 1], and the
+    experts that have any.
     """
     starts = np.zeros(experts + 1, np.int64)
     for expert in ids.ravel():
@@ -116,30 +117,30 @@ def _sort_by_expert(ids: Array, experts: int) -> tuple[Array, Array]:
         for choice in range(ids.shape[1]):
             places[token, choice] = taken[ids[token, choice]]
             taken[ids[token, choice]] += 1
-    return places, starts
+    return places, starts, np.nonzero(starts[1:] - starts[:-1])[0]
 
 
 @serial
-def _group(x: Array, places: Array, starts: Array) -> tuple[Array, Array]:
-    """A copy of each pair's token at its place [T K, H], and the experts that have any."""
+def spread(x: Array, places: Array) -> Array:
+    """A copy of each pair's token at its place. [T K, H]."""
     grouped = np.empty((places.size, x.shape[1]), f32)
     for token in range(len(x)):
         for place in places[token]:
             for i in range(x.shape[1]):
                 grouped[place, i] = x[token, i]
-    return grouped, np.nonzero(starts[1:] - starts[:-1])[0]
+    return grouped
 
 
 @serial
-def _swiglu(gates: Array, ups: Array, column: int, first: int, last: int) -> None:
+def swiglu(gates: Array, ups: Array, column: int, width: int, first: int, last: int) -> None:
     for row in range(first, last):
-        gate, up = gates[row, column : column + PANEL], ups[row, column : column + PANEL]
-        for i in range(PANEL):
+        gate, up = gates[row, column : column + width], ups[row, column : column + width]
+        for i in range(width):
             gate[i] = gate[i] * up[i] / (f32(1) + exp(-gate[i]))
 
 
 @serial
-def _combine(outputs: Array, places: Array, weights: Array, width: int) -> Array:
+def combine(outputs: Array, places: Array, weights: Array, width: int) -> Array:
     """Each token's weighted sum of its experts' outputs, which lie at its places."""
     mixed = np.zeros((len(places), width), f32)
     for token in range(len(places)):
@@ -151,16 +152,16 @@ def _combine(outputs: Array, places: Array, weights: Array, width: int) -> Array
 
 
 @serial
-def _task(task: int, chosen: Array, starts: Array, panels: int) -> tuple[int, int, int, int, int]:
-    """A task is one panel of one chosen expert. Gives its first output column, its expert's first
-    and last place, its panel's index in the stack, and the next task's.
+def task_of(task: int, chosen: Array, starts: Array, panels: int) -> tuple[int, int, int, int, int]:
+    """A task is one panel of one chosen expert. Gives that panel's number, its expert's first
+    and last place, the panel's index in the stack, and the next task's.
 
     Tasks run through the experts before the panels. So every thread gets a part of every expert,
     and all have equal work however uneven the routing is.
     """
     panel, expert = task // len(chosen), chosen[task % len(chosen)]
     then = chosen[(task + 1) % len(chosen)] * panels + (task + 1) // len(chosen)
-    return panel * PANEL, starts[expert], starts[expert + 1], expert * panels + panel, then
+    return panel, starts[expert], starts[expert + 1], expert * panels + panel, then
 
 
 @threaded
@@ -177,18 +178,20 @@ def mix_experts(
     down_scales: Array,
 ) -> Array:
     """Reads each chosen expert once, and no other. [T, H]."""
-    places, starts = _sort_by_expert(ids, experts)
-    grouped, chosen = _group(x, places, starts)
+    places, starts, chosen = sort_by_expert(ids, experts)
+    grouped = spread(x, places)
     inner, outer = len(gate) // experts, len(down) // experts
     gates = np.empty((len(grouped), inner * PANEL), f32)
     ups = np.empty((len(grouped), inner * PANEL), f32)
     for task in prange(inner * len(chosen)):
-        column, first, last, at, then = _task(np.int64(task), chosen, starts, inner)
+        panel, first, last, at, then = task_of(np.int64(task), chosen, starts, inner)
+        column = panel * PANEL
         _product(gates, column, grouped, first, last, gate, gate_scales, at, _address(up, at))
         _product(ups, column, grouped, first, last, up, up_scales, at, _address(gate, then))
-        _swiglu(gates, ups, column, first, last)
+        swiglu(gates, ups, column, PANEL, first, last)
     outputs = np.empty((len(grouped), outer * PANEL), f32)
     for task in prange(outer * len(chosen)):
-        column, first, last, at, then = _task(np.int64(task), chosen, starts, outer)
+        panel, first, last, at, then = task_of(np.int64(task), chosen, starts, outer)
+        column = panel * PANEL
         _product(outputs, column, gates, first, last, down, down_scales, at, _address(down, then))
-    return _combine(outputs, places, weights, x.shape[1])
+    return combine(outputs, places, weights, x.shape[1])

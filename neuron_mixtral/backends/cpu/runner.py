@@ -1,10 +1,8 @@
 """The `torch` backend on a CPU: the decoder over `kernels`, with no padding and no idle rows."""
 
-import itertools
 import math
 import mmap
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,34 +10,19 @@ from torch import Tensor
 
 from neuron_mixtral.backends.cpu import attention, kernels
 from neuron_mixtral.backends.cpu.compute_thread import on_compute_thread
+from neuron_mixtral.backends.cpu.loading import STORED, load_weights
+from neuron_mixtral.backends.cpu.matrices import Blocks, Panels
 from neuron_mixtral.backends.cpu.simd import PANEL
 from neuron_mixtral.backends.exact import ExactRunner
-from neuron_mixtral.backends.memory import return_freed_memory
 from neuron_mixtral.backends.packing import Addresses
 from neuron_mixtral.backends.weights import Shards
-from neuron_mixtral.core.graph import TensorSpec
+from neuron_mixtral.checkpoint.tensors import Mapped
 from neuron_mixtral.core.settings import ceil_div
 from neuron_mixtral.core.step import Row, Step
 from neuron_mixtral.model.decoder import Routing, forward, head
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.model.weights import Roles, Weights
+from neuron_mixtral.model.weights import Roles
 from neuron_mixtral.model.window import window_start
-
-# How the kernels see each type; see `simd`.
-_STORED = {"bfloat16": "uint16", "float16": "int16", "float32": "float32", "int8": "int8"}
-_NO_SCALES = np.empty((0, PANEL), np.float32)
-
-
-class Panels(NamedTuple):
-    values: np.ndarray  # [panels, in, PANEL]
-    scales: np.ndarray  # [panels, PANEL], or empty
-    width: int  # outputs, without the padding to whole panels
-
-
-def _zeros(size: int) -> np.ndarray:
-    """Bytes that start on a cache line, in huge pages where the system has them."""
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
 
 
 def _untouched(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -48,79 +31,20 @@ def _untouched(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
-def _allocate_panels(specs: Mapping[str, TensorSpec]) -> dict[str, np.ndarray]:
-    """[matrices, panels, in, PANEL] for each [..., in, out], all in one allocation.
-
-    Allocated one by one, they would pin the holes that loading's temporary tensors leave.
-    """
-    padded = {
-        name: TensorSpec(
-            (math.prod(shape[:-2]), ceil_div(shape[-1], PANEL), shape[-2], PANEL), dtype
-        )
-        for name, (shape, dtype) in specs.items()
-    }
-    ends = np.cumsum([spec.nbytes for spec in padded.values()])
-    parts = np.split(_zeros(ends[-1]), ends[:-1])
-    return {
-        name: part.view(_STORED[dtype]).reshape(shape)
-        for part, (name, (shape, dtype)) in zip(parts, padded.items(), strict=True)
-    }
-
-
-def _fill(panels: np.ndarray, weight: Tensor) -> None:
-    """Each matrix of a stack is padded on its own."""
-    stack = weight.reshape(len(panels), panels.shape[2], -1).mT
-    target = torch.from_numpy(panels).view(weight.dtype).transpose(2, 3)
-    whole, rest = divmod(stack.shape[1], PANEL)
-    target[:, :whole] = stack[:, : whole * PANEL].unflatten(1, (whole, PANEL))
-    if rest:
-        target[:, whole, :rest] = stack[:, whole * PANEL :]
-
-
 def _compute(work: Callable[[], Tensor]) -> Tensor:
     return on_compute_thread(torch.inference_mode()(work))
 
 
 class CpuRunner(ExactRunner):
-    def __init__(self, layout: Layout, shards: Shards) -> None:
+    def __init__(self, layout: Layout, shards: Shards, mapped: Mapped | None = None) -> None:
         self.config, self.page_size = layout.config, layout.settings.page_size
-        matrices = {  # scales are laid out as a matrix with one input
-            part: spec
-            if part == name
-            else spec._replace(shape=(*spec.shape[:-1], 1, spec.shape[-1]))
-            for name, weight in layout.table.items()
-            if weight.codec.is_matrix
-            for part, spec in layout.part_specs(name).items()
-        }
-        packed = _allocate_panels(matrices)
-        tensors: dict[str, Tensor] = {}
-
-        def load_next() -> bool:
-            for name, shard in itertools.islice(shards, 1):
-                if name in packed:
-                    _fill(packed[name], shard(0))
-                else:  # copied, so that the checkpoint's files are not kept mapped
-                    tensors[name] = (
-                        shard(0).clone() if name == "embedding" else shard(0).float().clone()
-                    )
-                return True
-            return False
-
-        while on_compute_thread(load_next):  # one at a time, so that Ctrl-C is prompt
-            return_freed_memory()
-
-        def matrix(name: str) -> Panels:
-            depth, width = matrices[name].shape[-2:]
-            scales = packed.get(f"{name}.scale", _NO_SCALES).reshape(-1, PANEL)
-            return Panels(packed[name].reshape(-1, depth, PANEL), scales, width)
-
-        self.weights = Weights.gather(layout.table, tensors, matrix)
-        self.rotary = tensors["rotary"].numpy()
+        self.weights = load_weights(layout, shards, mapped or {})
+        self.rotary = self.weights.model["rotary"].numpy()
         layers, head_dim, stored = self.config.layers, self.config.head_dim, layout.settings.dtype
         blocks = ceil_div(layout.scratch_cell, PANEL) * self.config.kv_heads
         value_rows = blocks * ceil_div(head_dim, PANEL) * PANEL
-        self.keys = _untouched((layers, blocks, head_dim, PANEL), _STORED[stored])
-        self.values = _untouched((layers, value_rows, 1, PANEL), _STORED[stored])
+        self.keys = _untouched((layers, blocks, head_dim, PANEL), STORED[stored])
+        self.values = _untouched((layers, value_rows, 1, PANEL), STORED[stored])
         # This compiles the kernels.
         self.launch(Step([Row(0, 0, [0], pages=(0,), wants_logits=True)], [], None))
 
@@ -154,9 +78,8 @@ class KernelOps:
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.from_numpy(kernels.rms_norm(x.numpy(), weight.numpy(), self.config.norm_eps))
 
-    def linear(self, x: Tensor, matrix: Panels) -> Tensor:
-        out = kernels.linear(x.numpy(), matrix.values, matrix.scales)
-        return torch.from_numpy(np.ascontiguousarray(out[:, : matrix.width]))
+    def linear(self, x: Tensor, matrix: Panels | Blocks) -> Tensor:
+        return matrix.apply(x)
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         count, runner = len(self.tokens), self.runner
@@ -180,9 +103,8 @@ class KernelOps:
 
     def experts(self, x: Tensor, routing: Routing | None, layer: Roles) -> Tensor:
         ids, weights = routing or (torch.zeros(len(x), 1, dtype=torch.long), torch.ones(len(x), 1))
-        stacks = *layer["gate"][:2], *layer["up"][:2], *layer["down"][:2]
         routed = x.numpy(), ids.numpy(), weights.numpy(), self.config.experts
-        return torch.from_numpy(kernels.mix_experts(*routed, *stacks))
+        return torch.from_numpy(layer["gate"].mix_experts(routed, layer["up"], layer["down"]))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x

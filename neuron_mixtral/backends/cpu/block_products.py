@@ -1,0 +1,243 @@
+"""Compiles, for each format that a model uses, the product of tokens and a panel of ROWS rows.
+
+Each lane sums one row, group after group, so nothing is added across lanes and a token's result
+is the same to the bit whatever shares its step. A lone token is multiplied as the blocks are
+unpacked. For more, a stretch of them is first unpacked into the first-level cache.
+
+A token is float32 if the product is exact. Otherwise each 32 of its inputs are a RECORD:
+
+    32 signed bytes | their scale | the sum of the values that they stand for | of each half's
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
+
+from neuron_mixtral.backends.cpu.block_formats import FORMATS, Format, Group
+from neuron_mixtral.backends.cpu.lanes import (
+    F32,
+    I8,
+    I32,
+    I64,
+    ROWS,
+    Block,
+    Lanes,
+    Processor,
+    Writer,
+    call,
+    prefetch,
+)
+
+RECORD = 48
+_STRETCH = 1024  # inputs
+_STREAMS = 4
+_BYTES = I8.as_pointer()
+# The panel, the one to fetch meanwhile, their inputs; tokens, their stride and count; results and
+# their stride.
+_SIGNATURE = ir.FunctionType(ir.VoidType(), [_BYTES, _BYTES, I64, _BYTES, I64, I64, _BYTES, I64])
+_engines: list[Any] = []  # which own the machine code
+
+
+@cache
+def product_address(kind: str, is_exact: bool, processor: Processor) -> int:
+    with global_compiler_lock:  # LLVM is not safe for threads
+        target = binding.Target.from_triple(binding.get_process_triple())
+        machine = target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
+        module = binding.parse_assembly(str(_Product(FORMATS[kind], is_exact, processor).module))
+        passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+        simplifier = binding.create_new_module_pass_manager()
+        simplifier.add_sroa_pass()
+        simplifier.run(module, passes)
+        _engines.append(engine := binding.create_mcjit_compiler(module, machine))
+        engine.finalize_object()
+        return engine.get_function_address("product")
+
+
+class _Product:
+    def __init__(self, format_: Format, is_exact: bool, processor: Processor) -> None:
+        self.module = ir.Module()
+        self.module.triple = binding.get_process_triple()
+        function = ir.Function(self.module, _SIGNATURE, "product")
+        self.builder = builder = ir.IRBuilder(function.append_basic_block())
+        self.writer = writer = Writer(builder, processor)
+        self.format, self.is_exact = format_, is_exact
+        self.panel, self.following, depth, self.x, self.x_stride, count, out, self.out_stride = (
+            function.args
+        )
+        self.blocks = builder.udiv(depth, I64(format_.inputs))
+        self.width = 4 * writer.lanes  # a vector's bytes
+        self.unpacked_bytes = (format_.group // 4 + 2) * self.width  # a group's
+        self.x_bytes = 128 if is_exact else RECORD  # of 32 inputs
+        self.scratch = builder.alloca(I8, _STRETCH // format_.group * self.unpacked_bytes)
+        self.scratch.align = 64
+        self.zeros = Lanes(writer, writer.vector(F32)(None))
+
+        with self._loop(I64(0), I64(ROWS), writer.lanes) as self.row:
+            self.out = writer.at(out, self.row, 4)
+            if is_exact:
+                self._many(count)
+            else:
+                with builder.if_else(builder.icmp_signed("==", count, I64(1))) as (one, more):
+                    with one:
+                        self._one()
+                    with more:
+                        self._many(count)
+        builder.ret_void()
+
+    @contextmanager
+    def _loop(self, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
+        with cgutils.for_range_slice(self.builder, start, stop, I64(step)) as (index, _):
+            yield index
+
+    def _one(self) -> None:
+        builder, format_ = self.builder, self.format
+        total = cgutils.alloca_once_value(builder, self.zeros.value)
+        with self._loop(I64(0), self.blocks) as block:
+            x = self.writer.at(self.x, block, format_.inputs // 32 * RECORD)
+            running = Lanes(self.writer, builder.load(total))
+
+            def add(group: Group, first: int) -> None:
+                nonlocal running
+                running = self._rounded(group, x, first, running)
+
+            self._unpack(block, add)
+            builder.store(running.value, total)
+        self.writer.store(builder.load(total), self.out)
+
+    def _many(self, count: ir.Value) -> None:
+        builder, writer, format_ = self.builder, self.writer, self.format
+        with self._loop(I64(0), count) as token:
+            writer.store(self.zeros.value, writer.at(self.out, token, self.out_stride))
+        step = _STRETCH // format_.inputs
+        with self._loop(I64(0), self.blocks, step) as start:
+            blocks = call(builder, "llvm.umin.i64", I64, builder.sub(self.blocks, start), I64(step))
+            with self._loop(I64(0), blocks) as block:
+                size = format_.inputs // format_.group * self.unpacked_bytes
+                place = writer.at(self.scratch, block, size)
+
+                def keep(group: Group, first: int) -> None:
+                    at = first // format_.group * self.unpacked_bytes
+                    for index, each in enumerate([group.scale, group.minimum, *group.quads]):
+                        writer.store(each.value, place, at + index * self.width)
+
+                self._unpack(builder.add(start, block), keep)
+            x = writer.at(self.x, start, format_.inputs // 32 * self.x_bytes)
+            records, done = builder.mul(blocks, I64(format_.inputs // 32)), I64(0)
+            for size in (8, 4, 2, 1) if writer.lanes == 16 else (4, 2, 1):
+                end = builder.and_(count, I64(-size))
+                with self._loop(done, end, size) as token:
+                    self._tile(x, token, size, records)
+                done = end
+
+    def _unpack(self, index: ir.Value, use: Callable[[Group, int], None]) -> None:
+        """Give `use` each group of a block, with its first input. Meanwhile fetch as many bytes of
+        the next panel, from several places at once: a core draws more so than from one."""
+        builder, writer, format_ = self.builder, self.writer, self.format
+        row_bytes = builder.mul(self.blocks, I64(format_.size))
+        if format_.is_interleaved:
+            start, stride = writer.at(self.panel, index, ROWS * format_.size), self.row
+        else:
+            start = writer.at(writer.at(self.panel, self.row, row_bytes), index, format_.size)
+            stride = row_bytes
+        rows = writer.lanes // _STREAMS
+        ahead = writer.at(
+            writer.at(self.following, self.row, row_bytes), index, rows * format_.size
+        )
+        lines = [
+            (at, n * rows) for at in range(0, rows * format_.size, 64) for n in range(_STREAMS)
+        ]
+        count = format_.inputs // format_.group
+        for number, group in enumerate(format_.groups(Block(writer, start, stride, format_.size))):
+            for at, row in lines[len(lines) * number // count : len(lines) * (number + 1) // count]:
+                prefetch(builder, writer.at(writer.at(ahead, row, row_bytes), at))
+            use(group, number * format_.group)
+
+    def _tile(self, x: ir.Value, token: ir.Value, size: int, records: ir.Value) -> None:
+        """Add an unpacked stretch's share to the results of `size` tokens."""
+        builder, writer, format_ = self.builder, self.writer, self.format
+        tokens = [builder.add(token, I64(index)) for index in range(size)]
+        targets = [writer.at(self.out, each, self.out_stride) for each in tokens]
+        rows = [writer.at(x, each, self.x_stride) for each in tokens]
+        totals = [cgutils.alloca_once_value(builder, writer.each(F32, at).value) for at in targets]
+        add = self._exact if self.is_exact else self._rounded
+        with self._loop(I64(0), records) as record:
+            place = writer.at(self.scratch, record, 32 // format_.group * self.unpacked_bytes)
+            for first in range(0, 32, format_.group):
+                at = first // format_.group * self.unpacked_bytes
+                scale, minimum, *quads = (
+                    writer.each(F32 if index < 2 else I32, place, at + index * self.width)
+                    for index in range(format_.group // 4 + 2)
+                )
+                for row, total in zip(rows, totals, strict=True):
+                    own, running = writer.at(row, record, self.x_bytes), builder.load(total)
+                    added = add(Group(quads, scale, minimum), own, first, Lanes(writer, running))
+                    builder.store(added.value, total)
+        for target, total in zip(targets, totals, strict=True):
+            writer.store(builder.load(total), target)
+
+    def _rounded(self, group: Group, x: ir.Value, first: int, total: Lanes) -> Lanes:
+        writer, record, within = self.writer, first // 32 * RECORD, first % 32
+        inputs = [writer.same(I32, x, record + within + 4 * i) for i in range(len(group.quads))]
+        products = writer.dot(group.quads, inputs, self.format.bits).float()
+        total = products.times_plus(group.scale * writer.same(F32, x, record + 32), total)
+        sum_at = 36 if self.format.group == 32 else 40 + within // 4
+        return group.minimum.times_plus(writer.same(F32, x, record + sum_at), total)
+
+    def _exact(self, group: Group, x: ir.Value, first: int, total: Lanes) -> Lanes:
+        for index in range(self.format.group):
+            q = group.quads[index // 4].byte(index % 4).float()
+            value = self.writer.same(F32, x, 4 * (first + index))
+            total = q.times_plus(group.scale, group.minimum).times_plus(value, total)
+        return total
+
+
+@intrinsic
+def run_product(typing, code, panel, following, depth, x, x_stride, count, out, out_stride):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+    """Call the product whose address is `code`. Every argument is an integer."""
+
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, arguments: list[ir.Value]) -> None:
+        typed = [
+            builder.inttoptr(value, kind) if kind == _BYTES else value
+            for value, kind in zip(arguments[1:], _SIGNATURE.args, strict=True)
+        ]
+        builder.call(builder.inttoptr(arguments[0], _SIGNATURE.as_pointer()), typed)
+
+    return types.void(*[types.int64] * 9), generate
+
+
+@intrinsic
+def write_record(typing, source, target):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+    """Round the 32 floats at the address `source` into a record at `target`."""
+
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, arguments: list[ir.Value]) -> None:
+        writer = Writer(builder, Processor.here())
+        floats, words = ir.VectorType(F32, 32), ir.VectorType(I32, 32)
+        start, record = (builder.inttoptr(each, _BYTES) for each in arguments)
+        values = writer.load(floats, start)
+        # Compared as integers, so that NaN is the largest, and shows in every result.
+        sizes = builder.and_(builder.bitcast(values, words), words([0x7FFFFFFF] * 32))
+        peak = call(builder, "llvm.vector.reduce.umax.v32i32", I32, sizes)
+        peak = call(builder, "llvm.umax.i32", I32, peak, builder.bitcast(F32(2.0**-100), I32))
+        scale = builder.fmul(builder.bitcast(peak, F32), F32(1 / 127))
+        inverse = builder.insert_element(floats(None), builder.fdiv(F32(1), scale), I32(0))
+        scaled = builder.fmul(values, writer.shuffle(inverse, inverse, [0] * 32))
+        # Adding 1.5 * 2**23 leaves the nearest whole number in the low bits.
+        shifted = builder.bitcast(builder.fadd(scaled, floats([1.5 * 2**23] * 32)), words)
+        whole = builder.sub(shifted, words([0x4B400000] * 32))
+        low, high = (
+            call(builder, "llvm.vector.reduce.add.v16i32", I32, writer.shuffle(whole, whole, half))
+            for half in (list(range(16)), list(range(16, 32)))
+        )
+        writer.store(builder.trunc(whole, ir.VectorType(I8, 32)), record)
+        writer.store(scale, record, 32)
+        for offset, total in (36, builder.add(low, high)), (40, low), (44, high):
+            writer.store(builder.fmul(builder.sitofp(total, F32), scale), record, offset)
+
+    return types.void(types.int64, types.int64), generate
