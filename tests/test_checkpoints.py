@@ -116,7 +116,7 @@ def test_absent_keys_mean_what_they_mean_to_transformers(family):
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "says AWQ, but no tensor is stored so"),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn' is not supported"),
         ({"hidden_size": "64"}, "hidden_size must be an integer"),
         ({"vocab_size": None}, "has no vocab_size"),

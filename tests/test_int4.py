@@ -88,7 +88,7 @@ def test_widths_that_are_not_whole_groups_stay_at_eight_bits(mixtral, caplog):
         assert len(model.generate([5, 6], max_new_tokens=2).token_ids) == 2
     types = [specs[f"layers.0.{role}"].dtype for role in ("qkv", "out", "down", "router")]
     assert types == ["uint8", "int8", "int8", "float32"]
-    assert "groups of 32: out, experts" in caplog.text
+    assert "groups of 32: out, gate, down" in caplog.text
 
 
 def test_8x7b_fits_one_chip(tmp_path):

@@ -5,13 +5,12 @@ from functools import cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
 
 from neuron_mixtral.backends import packing, pick_program
 from neuron_mixtral.backends.device import Device
 from neuron_mixtral.backends.picking import DevicePicker, HostPicker, Picker
 from neuron_mixtral.backends.program import FEEDS, FETCHES
-from neuron_mixtral.backends.weights import Shards, stream_shards, to_numpy
+from neuron_mixtral.backends.weights import Read, Shards, stream_shards, to_numpy
 from neuron_mixtral.core import progress
 from neuron_mixtral.core.graph import Graph, TensorSpec
 from neuron_mixtral.core.step import PENDING, Bucket, Query, Row, Sampled, Step
@@ -36,7 +35,7 @@ class Wire(Protocol):
         """Every input and output of a graph."""
         ...
 
-    def shards(self, read: Callable[[str], Tensor]) -> Shards:
+    def shards(self, read: Read) -> Shards:
         """The weights, from a checkpoint's tensors."""
         ...
 
@@ -56,7 +55,7 @@ class PagedWire:
     def specs(self, bucket: Bucket) -> Mapping[str, TensorSpec]:
         return self._graphs[bucket].specs
 
-    def shards(self, read: Callable[[str], Tensor]) -> Shards:
+    def shards(self, read: Read) -> Shards:
         return stream_shards(self._layout, read)
 
     def pack(self, step: Step) -> Packed:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.backends.compiled import Packed
-from neuron_mixtral.backends.weights import Shards
+from neuron_mixtral.backends.weights import Read, Shards
 from neuron_mixtral.batching.pages import Reservation
 from neuron_mixtral.batching.sequence import Sequence
 from neuron_mixtral.core import progress
@@ -22,7 +22,7 @@ from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.graph import TensorSpec
 from neuron_mixtral.core.settings import Settings, ceil_div
 from neuron_mixtral.core.step import Bucket, Lane, Row, Step
-from neuron_mixtral.model.codecs import Int8, Plain
+from neuron_mixtral.model.codecs import Int8, Plain, as_floats
 from neuron_mixtral.model.rotary import rotary_table
 
 _HEADER = 3  # a packed row is its start, its length and its slot, then its tokens
@@ -121,7 +121,7 @@ class RingWire:
                 specs[f"{name}.scale"] = TensorSpec(tuple(shape[:-1]), "float32")
         return specs
 
-    def shards(self, read: Callable[[str], Tensor]) -> Shards:
+    def shards(self, read: Read) -> Shards:
         def sharded(role: str, whole: Tensor) -> Callable[[int], Tensor]:
             def shard(rank: int) -> Tensor:
                 axis, entries = self._cut(role, rank) or (whole.dim(), torch.empty(0))
@@ -139,9 +139,9 @@ class RingWire:
             if name == "rotary":
                 whole = rotary_table(self.config, self.settings.positions)
             elif role.startswith("qkv"):
-                whole = torch.cat([read(name.replace("qkv", part)) for part in "qkv"])
+                whole = torch.cat([as_floats(read(name.replace("qkv", part))) for part in "qkv"])
             else:
-                whole = read(name)
+                whole = as_floats(read(name))
             dtype = self._dtype(role)
             parts = (Int8() if dtype == "int8" else Plain(dtype)).encode(name, whole)
             yield from ((name + suffix, sharded(role, part)) for suffix, part in parts.items())

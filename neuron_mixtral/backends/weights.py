@@ -10,24 +10,29 @@ from torch import Tensor
 
 from neuron_mixtral.core import progress
 from neuron_mixtral.core.graph import TensorSpec
+from neuron_mixtral.model.codecs import Groups, as_floats
 from neuron_mixtral.model.rotary import rotary_table
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.model.weights import sources_of
 
 # A stored tensor's name, and a function that gives one rank's part of it, perhaps as a view.
 Shards = Iterator[tuple[str, Callable[[int], Tensor]]]
+Read = Callable[[str], Tensor | Groups]  # by the names in `checkpoint_shapes`
 
 
-def stream_shards(
-    layout: Layout, read: Callable[[str], Tensor], skipped: Collection[str] = ()
-) -> Shards:
-    """Every weight but the `skipped`, given `read` for the names in `checkpoint_shapes`."""
+def stream_shards(layout: Layout, read: Read, skipped: Collection[str] = ()) -> Shards:
+    """Every weight but the `skipped`."""
 
-    def whole(name: str) -> Tensor:
+    def whole(name: str) -> Tensor | Groups:
         if name == "rotary":
             return rotary_table(layout.config, layout.settings.positions)
-        tensors = [read(source) for source in sources_of(name, layout.table[name])]
-        return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        pieces = [read(source) for source in sources_of(name, layout.table[name])]
+        if len(pieces) == 1:
+            return pieces[0]
+        kept = [each for each in pieces if isinstance(each, Groups) and each.order is None]
+        if len(kept) == len(pieces):
+            return Groups.joined(kept)
+        return torch.cat([as_floats(each) for each in pieces])
 
     wanted = [(name, weight) for name, weight in layout.table.items() if name not in skipped]
     for name, weight in progress.track(wanted, "Loading weights", len(wanted)):

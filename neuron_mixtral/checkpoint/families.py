@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from neuron_mixtral.checkpoint.schemes import read_scheme
 from neuron_mixtral.core import validation
 from neuron_mixtral.core.config import ModelConfig, RopeScaling
 from neuron_mixtral.errors import CheckpointError
@@ -48,7 +49,6 @@ _NATIVE_KEYS = {
     "rms_norm_eps": "norm_eps",
     "sliding_window": "sliding_window",
     "max_position_embeddings": "max_seq_len",
-    "quantization_config": "quantization",
 }
 
 
@@ -78,6 +78,7 @@ def read_config(raw: Raw) -> ModelConfig:
     is_first_qwen = family == "qwen"
     rescales = is_first_qwen and (raw["use_dynamic_ntk"] or raw["use_logn_attn"])
     theta, scaling = _rope(raw)
+    scheme = read_scheme(raw)
     pad_id = _field(raw, "pad_token_id", -1, validation.integer, -1)
     return ModelConfig(
         family=family,
@@ -97,6 +98,7 @@ def read_config(raw: Raw) -> ModelConfig:
         embedding_scale=scalar("embedding_multiplier") if is_granite else 1.0,
         residual_scale=scalar("residual_multiplier") if is_granite else 1.0,
         logit_scale=1 / scalar("logits_scaling") if is_granite else 1.0,
+        four_bits=scheme.four_bits if scheme else None,
         rope_theta=theta,
         rope_scaling=scaling,
         tied_embeddings=_field(raw, "tie_word_embeddings", False, validation.boolean),
@@ -113,7 +115,7 @@ def read_native_config(params: Raw) -> ModelConfig:
     experts = params.get("moe") or {}
     if not isinstance(experts, Mapping):
         raise CheckpointError(f"moe in params.json is not an object: {validation.brief(experts)}")
-    for key in ("use_scaled_rope", "yarn", "vision_encoder", "lora"):
+    for key in ("use_scaled_rope", "yarn", "vision_encoder", "lora", "quantization"):
         if params.get(key):
             raise CheckpointError(f"{key} in params.json is not supported")
     return read_config(
@@ -190,7 +192,6 @@ def _refuse_unsupported(raw: Raw) -> None:
         "attention_bias": (False,),
         "mlp_bias": (False,),
         "partial_rotary_factor": (1,),
-        "quantization_config": (),
         "rotary_pct": (1,),
         "no_bias": (True,),
         "scale_attn_weights": (True,),

@@ -14,7 +14,7 @@ from neuron_mixtral.checkpoint.tensors import BlockRows
 from neuron_mixtral.errors import CheckpointError
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
-_FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+_FLOATS = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
 
 
 class _Place(NamedTuple):
@@ -41,6 +41,7 @@ class GgufReader:
                 + ", ".join(missing[:5])
             )
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
         self._places: dict[str, _Place] = {}
         self._maps: dict[Path, np.ndarray] = {}
         self.metadata, *_ = [self._index(part) for part in self.files]  # the first has the model's
@@ -70,14 +71,21 @@ class GgufReader:
             place = _Place(path, int(tensor.data_offset), int(tensor.n_bytes), tensor.tensor_type)
             self._places[tensor.name] = place
             self.shapes[tensor.name] = tuple(reversed(tensor.shape.tolist()))
+            self.dtypes[tensor.name] = _FLOATS.get(tensor.tensor_type, "float32")
         return metadata
+
+    @property
+    def quantized_types(self) -> list[str]:
+        return sorted(
+            {each.type.name for each in self._places.values() if each.type not in _FLOATS}
+        )
 
     def read(self, name: str) -> Tensor:
         # Not through the reader's map of the file, whose pages would all count against us.
         place, shape = self._places[name], self.shapes[name]
         data = np.fromfile(place.path, np.uint8, place.size, offset=place.offset)
         if place.type in _FLOATS:
-            return torch.from_numpy(data).view(_FLOATS[place.type]).reshape(shape)
+            return torch.from_numpy(data).view(getattr(torch, self.dtypes[name])).reshape(shape)
         return torch.from_numpy(gguf.dequantize(data.reshape(*shape[:-1], -1), place.type))
 
     def blocks(self, name: str) -> BlockRows | None:

@@ -52,6 +52,7 @@ class GgufCheckpoint:
             raise CheckpointError(f"{path} is an adapter, not a model; adapters are not supported")
         self._vocabulary = GgufVocabulary(self._reader.metadata)
         self.config = families.read_config(self._raw_config())
+        self.quantization = ", ".join(self._reader.quantized_types) or None
         rotated = self._own("rope.dimension_count")
         if rotated not in (None, self.config.head_dim):
             raise CheckpointError(f"rotating only {rotated} of a head's values is not supported")

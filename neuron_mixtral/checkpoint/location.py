@@ -14,12 +14,15 @@ from huggingface_hub.utils.tqdm import tqdm
 from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.text import pretrained
 
+# Where AutoGPTQ and AutoAWQ wrote their settings before config.json had a place for them.
+QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # Configuration, tokenizer and weight indexes. Never code.
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "adapter_config.json",
     "params.json",
+    *QUANTIZER_FILES,
     "*.index.json",
     *pretrained.FILES,
     "tokenizer.model.*",

@@ -9,7 +9,9 @@ from typing import Protocol
 from neuron_mixtral.checkpoint import families, generation, names, tokenizer_files
 from neuron_mixtral.checkpoint.gguf_files import part_names
 from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
-from neuron_mixtral.checkpoint.location import Location
+from neuron_mixtral.checkpoint.location import QUANTIZER_FILES, Location
+from neuron_mixtral.checkpoint.quantized import QuantizedTensors
+from neuron_mixtral.checkpoint.schemes import read_scheme
 from neuron_mixtral.checkpoint.tensors import Mapped, Tensors
 from neuron_mixtral.checkpoint.torch_files import BinReader, SafetensorsReader, weight_files
 from neuron_mixtral.core.config import ModelConfig
@@ -31,6 +33,7 @@ class Checkpoint(Protocol):
 
     location: Location
     config: ModelConfig
+    quantization: str | None  # what its weights are stored as, unless they are floats
 
     def tokenizer(self) -> Tokenizer | None: ...
 
@@ -84,6 +87,11 @@ class FolderCheckpoint:
             raise CheckpointError(
                 f"the config.json of {location.name} has only a model_type{_GGUF_HINT}"
             )
+        for name, method in QUANTIZER_FILES.items():
+            if (folder / name).exists() and raw.get("quantization_config") is None:
+                raw["quantization_config"] = {"quant_method": method} | read_object(folder / name)
+        self._scheme = read_scheme(raw)
+        self.quantization = self._scheme.name if self._scheme else None
         config = families.read_native_config(raw) if self._is_native else families.read_config(raw)
         path = folder / "generation_config.json"
         settings = read_optional_object(path)
@@ -120,10 +128,12 @@ class FolderCheckpoint:
         hub = names.QWEN if self.config.family == "qwen" else names.HUB
         for name in _FORMS:
             if files := weight_files(self.location, name):
-                reader = SafetensorsReader if name.endswith(".safetensors") else BinReader
-                return Tensors(
-                    self.config, reader(files), hub if name in _HUB_FORMS else names.NATIVE
-                )
+                reader = (SafetensorsReader if name.endswith(".safetensors") else BinReader)(files)
+                if name not in _HUB_FORMS:
+                    return Tensors(self.config, reader, names.NATIVE)
+                if self._scheme:
+                    return QuantizedTensors(self.config, reader, hub, self._scheme)
+                return Tensors(self.config, reader, hub)
         raise CheckpointError(
             f"{self.location.name} has no weights: none of {', '.join(_FORMS)}, nor an index"
         )

@@ -1,6 +1,7 @@
 """A checkpoint's tensors under our names, with every shape checked before any is read."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.checkpoint.names import Names, Stored
+from neuron_mixtral.checkpoint.packings import FLOATS
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.model.codecs import Groups, as_floats
 from neuron_mixtral.model.weights import checkpoint_shapes
 
 # Buffers that old checkpoints saved along with their weights.
@@ -39,6 +42,11 @@ class Reader(Protocol):
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
+    @property
+    def dtypes(self) -> Mapping[str, str]:
+        """Of what `read` gives, by torch's names."""
+        ...
+
     def read(self, name: str) -> Tensor: ...
 
 
@@ -47,25 +55,29 @@ class Tensors:
         self.files = reader.files
         self._config, self._reader, self._names = config, reader, names
         self._shapes = checkpoint_shapes(config)
+        self._used: set[str] = set()
         self._places = {name: self._locate(name) for name in self._shapes}
-        used = {place.name for places in self._places.values() for place in places}
-        extra = [n for n in reader.shapes if n not in used and not n.endswith(_NOT_WEIGHTS)]
+        extra = [n for n in reader.shapes if n not in self._used and not self._is_spare(n)]
         if extra:
             raise CheckpointError(
                 f"the checkpoint has {len(extra)} tensors that its config does not account for, "
                 f"such as {extra[0]}"
             )
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Tensor | Groups:
         """A tensor named in `checkpoint_shapes`, in the type that the file has."""
-        first, *others = self._places[name]
-        tensor = self._read(first)
-        if not others:
-            return tensor.reshape(self._shapes[name])
-        stack = tensor.new_empty(self._shapes[name])
-        stack[0] = tensor
-        for expert, place in enumerate(others, 1):
-            stack[expert] = self._read(place)
+        shape, count = self._shapes[name], len(self._places[name])
+        first = next(pieces := self._pieces(name))
+        if isinstance(first, Groups):
+            rest = list(pieces)
+            if len(kept := [each for each in rest if isinstance(each, Groups)]) == len(rest):
+                return Groups.stacked([first, *kept]) if len(shape) == 3 else first
+            first, pieces = first.expanded(), iter(rest)
+        if count == 1:
+            return first.reshape(shape)
+        stack = first.new_empty(shape)
+        for expert, piece in enumerate(itertools.chain([first], pieces)):
+            stack[expert] = as_floats(piece)
         return stack
 
     def blocks(self, name: str, find: Callable[[str], BlockRows | None]) -> list[BlockRows] | None:
@@ -81,7 +93,10 @@ class Tensors:
             ]
         return matrices
 
-    def _read(self, place: Stored) -> Tensor:
+    def _pieces(self, name: str) -> Iterator[Tensor | Groups]:
+        return map(self._read, self._places[name])
+
+    def _read(self, place: Stored) -> Tensor | Groups:
         tensor = self._reader.read(place.name)
         tensor = tensor.chunk(place.parts, dim=max(0, tensor.dim() - 2))[place.part]
         return tensor[self._unpaired(len(tensor))] if place.adjacent_pairs else tensor
@@ -93,11 +108,10 @@ class Tensors:
     def _locate(self, name: str) -> list[Stored]:
         """The one stored tensor behind `name`, or one for each expert."""
         *prefix, role = name.split(".")
-        layer, stored = prefix[1] if prefix else "", self._reader.shapes
-        options = self._names[role]
+        layer, options = prefix[1] if prefix else "", self._names[role]
         if role == "head" and self._config.tied_embeddings:
             options = [*options, *self._names["embedding"]]  # a saved head wins, as in transformers
-        option = next((o for o in options if o.name.format(layer=layer, expert=0) in stored), None)
+        option = next((o for o in options if self._has(o.name.format(layer=layer, expert=0))), None)
         option = option or options[0]
 
         shape, count = list(self._shapes[name]), 1
@@ -109,11 +123,28 @@ class Tensors:
             for expert in range(count)
         ]
         for place in places:
-            if place.name not in stored:
-                raise CheckpointError(f"the checkpoint has no tensor {place.name}")
-            if list(stored[place.name]) != shape:
-                raise CheckpointError(
-                    f"tensor {place.name} has shape {list(stored[place.name])}, "
-                    f"but the config implies {shape}"
-                )
+            self._used.update(self._check(place.name, tuple(shape)))
         return places
+
+    def _has(self, name: str) -> bool:
+        return name in self._reader.shapes
+
+    def _is_spare(self, name: str) -> bool:
+        return name.endswith(_NOT_WEIGHTS)
+
+    def _check(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        """Gives the tensors of the file that store it."""
+        self._require(name, [shape], FLOATS)
+        return [name]
+
+    def _require(self, name: str, shapes: list[tuple[int, ...]], dtypes: tuple[str, ...]) -> None:
+        if name not in self._reader.shapes:
+            raise CheckpointError(f"the checkpoint has no tensor {name}")
+        if (found := self._reader.shapes[name]) not in shapes:
+            raise CheckpointError(
+                f"tensor {name} has shape {list(found)}, but the config implies {list(shapes[0])}"
+            )
+        if (dtype := self._reader.dtypes[name]) not in dtypes:
+            raise CheckpointError(
+                f"tensor {name} has type {dtype}, but the config implies {' or '.join(dtypes)}"
+            )

@@ -11,6 +11,11 @@ from neuron_mixtral.checkpoint.location import Location
 from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.text.files import read_object
 
+# torch's names for safetensors' types.
+_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_TYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_TYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+
 
 def weight_files(location: Location, single: str) -> list[Path]:
     """The files of the checkpoint whose unsharded name is `single`; empty if there is none.
@@ -44,6 +49,7 @@ class SafetensorsReader:
     def __init__(self, files: list[Path]) -> None:
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
         self._homes: dict[str, Path] = {}
         for path in files:
             try:
@@ -55,8 +61,7 @@ class SafetensorsReader:
                     f"{path} ({path.stat().st_size:,} bytes) is truncated or damaged: {fault}"
                 ) from fault
             for name, (shape, dtype) in found.items():
-                if dtype not in ("BF16", "F16", "F32", "F64"):
-                    raise CheckpointError(f"tensor {name} has type {dtype}, which is not supported")
+                self.dtypes[name] = _TYPES.get(dtype, dtype)
                 self.shapes[name], self._homes[name] = tuple(shape), path
 
     def read(self, name: str) -> Tensor:
@@ -71,12 +76,14 @@ class BinReader:
     def __init__(self, files: list[Path]) -> None:
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
         self._homes: dict[str, Path] = {}
         self._held: tuple[Path, dict[str, Tensor]] | None = None
         for path in files:
             for name, tensor in self._open(path).items():
-                if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
-                    raise CheckpointError(f"{name} in {path} is not a floating-point tensor")
+                if not isinstance(tensor, Tensor):
+                    raise CheckpointError(f"{name} in {path} is not a tensor")
+                self.dtypes[name] = str(tensor.dtype).removeprefix("torch.")
                 self.shapes[name], self._homes[name] = tuple(tensor.shape), path
 
     def read(self, name: str) -> Tensor:

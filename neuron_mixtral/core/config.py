@@ -33,6 +33,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    four_bits: str | None = None  # "in order" or "act-order", if the checkpoint's weights are so
 
     # The rest never reaches a graph. It is left out of `repr`, which keys the graph cache, so
     # that fine-tunes which differ only here share their graphs.

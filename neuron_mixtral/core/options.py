@@ -198,6 +198,7 @@ class Options:
             settings,
             chunk_size=min(settings.chunk_size, most),
             page_size=min(settings.page_size, settings.positions),
+            quantize=settings.quantize or ("int4" if config.four_bits else None),
         )
         if config.position_limit and settings.positions > config.position_limit:
             raise SettingsError(

@@ -15,7 +15,7 @@ from neuron_mixtral.core.files import PathLike
 from neuron_mixtral.core.hardware import Instance
 from neuron_mixtral.core.options import Options
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.loading import artifact
+from neuron_mixtral.loading import artifact, stored_forms
 from neuron_mixtral.loading.graphs import REMEDIES, build
 from neuron_mixtral.loading.source import resolve
 from neuron_mixtral.model.sharding import Layout
@@ -61,6 +61,7 @@ def build_artifact(
     if with_weights:
         artifact.check_space(output, design.layout.weight_bytes * design.layout.ranks)
         tensors = checkpoint.tensors()
+        stored_forms.announce(design.layout, checkpoint)
     log.info("Compiling for %s", design.layout.settings)
     built = build(design, Cache(options.cache_dir), compiler, jobs, REMEDIES if falls_back else {})
     layout, compiler = built.design.layout, built.compiler

@@ -19,40 +19,38 @@ def choose(
     """The weights that are used where they lie in their files. Only the CPU's kernels can."""
     if checkpoint is None:
         return {}
-    if backend != "torch" or device.type != "cpu" or layout.settings.quantize:
+    can_map = backend == "torch" and device.type == "cpu" and not layout.settings.quantize
+    if not (blocks := checkpoint.blocks() if can_map else {}):
         announce(layout, checkpoint)
         return {}
     from neuron_mixtral.backends.cpu.loading import mappable
 
-    blocks = checkpoint.blocks()
     mapped, expanded = mappable(layout, blocks)
     if expanded:
+        kinds = {matrix.kind for matrices in expanded.values() for matrix in matrices}
         log.warning(
             "%d weights are expanded to %s: the CPU has no kernel for a type among %s",
-            *(len(expanded), layout.settings.dtype, _kinds(expanded)),
+            *(len(expanded), layout.settings.dtype, ", ".join(sorted(kinds))),
         )
     return mapped
 
 
 def announce(layout: Layout, checkpoint: Checkpoint) -> None:
     """For weights that are all read into `layout`."""
-    settings = layout.settings
-    if blocks := checkpoint.blocks():
-        log.warning(
-            "The checkpoint's %s weights are %s",
-            _kinds(blocks),
-            f"quantised again, to {settings.quantize}"
-            if settings.quantize
-            else f"expanded to {settings.dtype}; only the CPU runs them as they are",
-        )
+    settings, stored = layout.settings, checkpoint.quantization
     codecs = matrix_codecs(layout.config, settings)._asdict()
-    wider = [role for role, codec in codecs.items() if not isinstance(codec, Int4)]
-    if settings.quantize == "int4" and wider != ["head"]:
-        log.warning(
-            "These stay at 8 bits, as their inputs do not come in groups of 32: %s",
-            ", ".join(wider[:-1]),
-        )
-
-
-def _kinds(blocks: Mapped) -> str:
-    return ", ".join(sorted({matrix.kind for each in blocks.values() for matrix in each}))
+    wider = ", ".join(k for k, v in codecs.items() if not isinstance(v, Int4) and k != "head")
+    if settings.quantize == "int4" and layout.config.four_bits:
+        if wider:
+            log.warning(
+                "These %s matrices are expanded to %s, since a rank's share of their inputs is "
+                "not whole groups of 32: %s",
+                *(stored, settings.dtype, wider),
+            )
+        return
+    if stored:
+        fate = "quantised again," if settings.quantize else "expanded"
+        target = settings.quantize or settings.dtype
+        log.warning("The checkpoint's %s weights are %s to %s", stored, fate, target)
+    if settings.quantize == "int4" and wider:
+        log.warning("These stay at 8 bits, as their inputs are not whole groups of 32: %s", wider)

@@ -1,8 +1,9 @@
 """How a weight is stored: the tensors that stand for it, and how to multiply by them."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +21,60 @@ class Part(NamedTuple):
     step: int = 1  # how many of the weight's inputs each of its entries stands for
 
 
+@dataclass(frozen=True)
+class Groups:
+    """A checkpoint's own four-bit values, in the parts that `Int4` has, before any is turned."""
+
+    values: Tensor  # [..., out, in / 2]
+    scale: Tensor  # [..., out, groups], float32
+    zero: Tensor
+    order: Tensor | None = None  # [..., in]: the inputs that the columns stand for
+
+    @staticmethod
+    def of(q: Tensor, scale: Tensor, zero: Tensor, order: Tensor | None) -> "Groups":
+        low, high = q.unflatten(-1, (-1, 2, GROUP // 2)).unbind(-2)
+        return Groups((low | high << 4).flatten(-2), scale, (zero * 8).to(torch.uint8), order)
+
+    @staticmethod
+    def joined(pieces: Sequence["Groups"]) -> "Groups":
+        """Along their first axis. They must be in order."""
+        assert all(each.order is None for each in pieces)
+        return Groups(*map(torch.cat, zip(*(each.arrays for each in pieces), strict=True)))
+
+    @staticmethod
+    def stacked(pieces: Sequence["Groups"]) -> "Groups":
+        values, scale, zero = map(torch.stack, zip(*(each.arrays for each in pieces), strict=True))
+        if all(each.order is None for each in pieces):
+            return Groups(values, scale, zero)
+        return Groups(values, scale, zero, torch.stack([each.inputs for each in pieces]))
+
+    @property
+    def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.values, self.scale, self.zero
+
+    @property
+    def inputs(self) -> Tensor:
+        """`order`, even where that is the usual one."""
+        *stack, _, half = self.values.shape
+        return torch.arange(2 * half).repeat(*stack, 1) if self.order is None else self.order
+
+    def __getitem__(self, rows: Tensor) -> "Groups":
+        return Groups(self.values[rows], self.scale[rows], self.zero[rows], self.order)
+
+    def expanded(self) -> Tensor:
+        """In float32, a matrix at a time."""
+        *stack, outputs, half = self.values.shape
+        whole = torch.empty(*stack, outputs, 2 * half)
+        for at in itertools.product(*map(range, stack)):
+            values, scale, zero = (each[at].T for each in self.arrays)
+            whole[at][:, self.inputs[at]] = _unpacked(values, scale, zero, torch.float32).T
+        return whole
+
+
+def as_floats(weight: Tensor | Groups) -> Tensor:
+    return weight.expanded() if isinstance(weight, Groups) else weight
+
+
 class Codec(Protocol):
     @property
     def is_matrix(self) -> bool: ...
@@ -28,7 +83,7 @@ class Codec(Protocol):
         """By what each adds to the weight's name."""
         ...
 
-    def encode(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+    def encode(self, name: str, whole: Tensor | Groups) -> dict[str, Tensor]:
         """Each part, with its axes still in the weight's order."""
         ...
 
@@ -47,7 +102,8 @@ class Plain:
         axes = _contracted_first(dimensions) if self.is_matrix else tuple(range(dimensions))
         return {"": Part(self.dtype, axes)}
 
-    def encode(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+    def encode(self, name: str, whole: Tensor | Groups) -> dict[str, Tensor]:
+        whole = as_floats(whole)
         cast = whole.to(getattr(torch, self.dtype))
         if self.dtype == "float16" and whole.dtype != torch.float16 and cast.isinf().any():
             raise CheckpointError(f"{name} has values too large for float16; use bfloat16")
@@ -66,7 +122,8 @@ class Int8:
             ".scale": Part("float32", tuple(range(dimensions - 1))),
         }
 
-    def encode(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+    def encode(self, name: str, whole: Tensor | Groups) -> dict[str, Tensor]:
+        whole = as_floats(whole)
         rows = whole.reshape(-1, whole.shape[-1])
         values, scale = torch.empty_like(rows, dtype=torch.int8), torch.empty(len(rows))
         buffer = torch.empty(1024, rows.shape[1])  # so that no float32 copy is ever whole
@@ -86,21 +143,28 @@ class Int4:
     """
 
     scale_dtype: str = "float16"
+    has_order: bool = False  # so that a group may be any of the inputs, as in GPTQ's act-order
     is_matrix = True
 
     def parts(self, dimensions: int) -> dict[str, Part]:
         axes = _contracted_first(dimensions)
+        order = {".order": Part("int32", axes[:-1])} if self.has_order else {}
         return {
             "": Part("uint8", axes, 2),
             ".scale": Part(self.scale_dtype, axes, GROUP),
             ".zero": Part("uint8", axes, GROUP),
-        }
+        } | order
 
-    def encode(self, name: str, whole: Tensor) -> dict[str, Tensor]:
-        from neuron_mixtral.model.rounding import to_four_bits  # Numba is slow to import
+    def encode(self, name: str, whole: Tensor | Groups) -> dict[str, Tensor]:
+        if not isinstance(whole, Groups):
+            from neuron_mixtral.model.rounding import to_four_bits  # Numba is slow to import
 
-        parts = zip(("", ".scale", ".zero"), to_four_bits(whole.reshape(-1, GROUP)), strict=True)
-        return {suffix: part.reshape(*whole.shape[:-1], -1) for suffix, part in parts}
+            parts = to_four_bits(whole.reshape(-1, GROUP))
+            whole = Groups(*(part.reshape(*whole.shape[:-1], -1) for part in parts))
+        assert self.has_order or whole.order is None
+        scale = Plain(self.scale_dtype).encode(f"a scale of {name}", whole.scale)[""]
+        order = {".order": whole.inputs.int()} if self.has_order else {}
+        return {"": whole.values, ".scale": scale, ".zero": whole.zero} | order
 
 
 QUANTIZERS: dict[str, Codec] = {"int8": Int8(), "int4": Int4()}
@@ -112,6 +176,7 @@ class Matrix(NamedTuple):
     values: Tensor  # [..., in, out], or in four bits [..., in / 2, out]
     scale: Tensor | None = None  # [..., out], or in four bits [..., groups, out]
     zero: Tensor | None = None  # [..., groups, out]; only in four bits
+    order: Tensor | None = None  # [..., in]
 
     @staticmethod
     def named(tensors: Mapping[str, Tensor], name: str) -> "Matrix":
@@ -131,11 +196,28 @@ class Matrix(NamedTuple):
         if self.scale is None:
             return torch.einsum(equation, x, self.values)
         if self.zero is not None:
+            x = x if self.order is None else _reordered(x, self.order)
             return torch.einsum(equation, x, _unpacked(self.values, self.scale, self.zero, x.dtype))
         # Sums of unscaled integers can overflow float16, so that type multiplies in bfloat16.
         wide = torch.bfloat16 if x.dtype == torch.float16 else x.dtype
         product = torch.einsum(equation, x.to(wide), self.values.to(wide))
         return (product.float() * self.scale.unsqueeze(-2)).to(x.dtype)
+
+
+class Joined(NamedTuple):
+    """Matrices of any backend that act as one, with their outputs end to end."""
+
+    pieces: list[Any]
+
+    def apply(self, x: Tensor) -> Tensor:
+        return torch.cat([piece.apply(x) for piece in self.pieces], dim=-1)
+
+
+def _reordered(x: Tensor, order: Tensor) -> Tensor:
+    """Each matrix's inputs in its own order, by gathers of whole rows."""
+    if order.dim() == 1:
+        return x.T.index_select(0, order).T
+    return torch.stack([_reordered(*pair) for pair in zip(x.unbind(), order.unbind(), strict=True)])
 
 
 def _unpacked(values: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype) -> Tensor:

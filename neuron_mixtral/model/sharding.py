@@ -52,7 +52,7 @@ class Layout:
         tiled = ceil_div(share, TILE) * TILE
         if self.ranks == 1:
             return share
-        parts = matrix_codecs(self.config, self.settings).experts.parts(2).values()
+        parts = matrix_codecs(self.config, self.settings).down.parts(2).values()
         unit = max(8, *(part.step for part in parts))
         return tiled if tiled <= share * (1 + _MOST_TILE_PADDING) else ceil_div(share, unit) * unit
 
@@ -133,8 +133,9 @@ class Layout:
 
     def _spans(self, along: str, rank: int) -> list[Span]:
         config = self.config
-        if along in ("qkv", "heads"):
+        if along in ("qkv", "heads", "kv"):
             heads, kv = self._rank_heads(rank)
+            heads = kv if along == "kv" else heads
             # The query, key and value heads lie end to end.
             for first in (config.heads, config.heads + config.kv_heads) if along == "qkv" else ():
                 heads += [None if head is None else first + head for head in kv]

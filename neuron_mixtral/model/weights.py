@@ -1,15 +1,16 @@
 """Every weight, declared once. Specs, sharding, loading, quantising and pricing read this table."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.settings import Settings
-from neuron_mixtral.model.codecs import GROUP, QUANTIZERS, Codec, Int4, Int8, Plain
+from neuron_mixtral.model.codecs import GROUP, QUANTIZERS, Codec, Int4, Joined, Plain
 
 Shape = tuple[int, ...]
-Along = Literal["qkv", "heads", "ffn", "vocab", "hidden"]
+Along = Literal["qkv", "heads", "kv", "ffn", "vocab", "hidden"]
 
 
 class Split(NamedTuple):
@@ -30,24 +31,31 @@ class Weight(NamedTuple):
 class MatrixCodecs(NamedTuple):
     qkv: Codec
     out: Codec
-    experts: Codec
+    gate: Codec  # and `up`
+    down: Codec
     head: Codec
 
 
 def matrix_codecs(config: ModelConfig, settings: Settings) -> MatrixCodecs:
-    codec = QUANTIZERS[settings.quantize] if settings.quantize else Plain(settings.dtype, True)
+    plain = Plain(settings.dtype, True)
+    codec = QUANTIZERS[settings.quantize] if settings.quantize else plain
     if not isinstance(codec, Int4):
-        return MatrixCodecs(codec, codec, codec, codec)
-
-    def if_whole_groups(*inputs: int) -> Codec:
-        return Int8() if any(count % GROUP for count in inputs) else codec
-
-    # Ranks divide `out` by heads. The head of the model is small, and every logit feels its error.
+        return MatrixCodecs(codec, codec, codec, codec, codec)
+    # Ranks divide `out` by heads, and must get whole groups.
+    wider, whole_heads = QUANTIZERS["int8"], config.head_dim % GROUP == 0
+    if config.four_bits:  # a checkpoint's own values are never rounded again
+        scale_dtype = "float32" if settings.dtype == "float32" else "float16"
+        codec, wider = Int4(scale_dtype, config.four_bits == "act-order"), plain
+        is_divided = settings.tp_degree > 1 or config.heads * config.head_dim % GROUP
+        whole_heads = not is_divided or (whole_heads and not codec.has_order)
+    whole_hidden = config.hidden_size % GROUP == 0
+    whole_experts = whole_hidden and config.ffn_size % GROUP == 0
     return MatrixCodecs(
-        qkv=if_whole_groups(config.hidden_size),
-        out=if_whole_groups(config.head_dim),
-        experts=if_whole_groups(config.hidden_size, config.ffn_size),
-        head=Int8(),
+        qkv=codec if whole_hidden else wider,
+        out=codec if whole_heads else wider,
+        gate=codec if whole_experts else wider,
+        down=replace(codec, has_order=False) if whole_experts else wider,  # see `QuantizedTensors`
+        head=wider,  # it is small, and every logit feels its error
     )
 
 
@@ -63,21 +71,26 @@ def weight_table(config: ModelConfig, settings: Settings) -> dict[str, Weight]:
     widths = {role: heads * config.head_dim for role, heads in widths.items()}
     qkv = sum(widths.values())
     plain, codecs = Plain(settings.dtype), matrix_codecs(config, settings)
-    expert = partial(Weight, codec=codecs.experts, reads="experts")
+    expert = partial(Weight, reads="experts")
 
     def layer(prefix: str) -> dict[str, Weight]:
         projections = {prefix + role: (width, hidden) for role, width in widths.items()}
         biases = {f"{prefix}{role}_bias": (width,) for role, width in widths.items()}
+        joined = {"qkv": Weight((qkv, hidden), Split(0, "qkv"), codecs.qkv, projections)}
+        apart = {  # where each has its own order of inputs
+            role: Weight((width, hidden), Split(0, "heads" if role == "q" else "kv"), codecs.qkv)
+            for role, width in widths.items()
+        }
         roles = {
             "attention_norm": Weight((hidden,), None, plain),
-            "qkv": Weight((qkv, hidden), Split(0, "qkv"), codecs.qkv, projections),
+            **(apart if isinstance(codecs.qkv, Int4) and codecs.qkv.has_order else joined),
             "qkv_bias": Weight((qkv,), Split(0, "qkv"), plain, biases),
             "out": Weight((hidden, widths["q"]), Split(1, "heads"), codecs.out),
             "ffn_norm": Weight((hidden,), None, plain),
             "router": Weight((experts, hidden), None, Plain("float32", True)),
-            "gate": expert((experts, ffn, hidden), Split(1, "ffn")),
-            "up": expert((experts, ffn, hidden), Split(1, "ffn")),
-            "down": expert((experts, hidden, ffn), Split(2, "ffn")),
+            "gate": expert((experts, ffn, hidden), Split(1, "ffn"), codecs.gate),
+            "up": expert((experts, ffn, hidden), Split(1, "ffn"), codecs.gate),
+            "down": expert((experts, hidden, ffn), Split(2, "ffn"), codecs.down),
         }
         present = {"qkv_bias": config.qkv_bias, "router": experts > 1}
         return {prefix + role: each for role, each in roles.items() if present.get(role, True)}
@@ -120,4 +133,7 @@ class Weights(NamedTuple):
             group, _, role = name.rpartition(".")
             value = matrix(name) if weight.codec.is_matrix else tensors[name]
             groups.setdefault(group, {})[role] = value
+        for roles in groups.values():
+            if "q" in roles:
+                roles["qkv"] = Joined([roles.pop(role) for role in "qkv"])
         return Weights(groups.pop(""), list(groups.values()))

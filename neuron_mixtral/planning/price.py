@@ -41,7 +41,7 @@ def expert_method(layout: Layout, tokens: int) -> Method:
     allowed = methods(tokens, config.experts, config.experts_per_token)
     if settings.experts == "all" or config.experts == 1:
         return allowed[0]
-    tile = _Matrix(TILE, TILE, matrix_codecs(config, settings).experts)
+    tile = _Matrix(TILE, TILE, matrix_codecs(config, settings).down)
     return min(
         allowed,
         key=lambda each: (

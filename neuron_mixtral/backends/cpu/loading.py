@@ -13,7 +13,7 @@ from neuron_mixtral.backends.cpu.block_formats import FORMATS
 from neuron_mixtral.backends.cpu.block_products import product_address
 from neuron_mixtral.backends.cpu.compute_thread import on_compute_thread
 from neuron_mixtral.backends.cpu.lanes import ROWS, Processor
-from neuron_mixtral.backends.cpu.matrices import Blocks, BlockTable, Panels
+from neuron_mixtral.backends.cpu.matrices import NO_ORDER, Blocks, BlockTable, Panels
 from neuron_mixtral.backends.cpu.simd import PANEL
 from neuron_mixtral.backends.memory import return_freed_memory
 from neuron_mixtral.backends.weights import Shards
@@ -29,7 +29,7 @@ STORED = {"bfloat16": "uint16", "float16": "int16", "float32": "float32", "int8"
 _NO_SCALES = np.empty((0, PANEL), np.float32)
 
 # Where each part of a matrix goes: by its suffix, a function that copies it in.
-Fills = dict[str, Callable[[Tensor], None]]
+Fills = dict[str, Callable[[Tensor], object]]
 
 
 def mappable(layout: Layout, blocks: Mapped) -> tuple[Mapped, Mapped]:
@@ -158,7 +158,8 @@ class _Nibbles:
 
     def __init__(self, layout: Layout, name: str) -> None:
         *stack, self.width, depth = layout.share(name)
-        self.scale_dtype = layout.table[name].codec.parts(2)[".scale"].dtype
+        parts = layout.table[name].codec.parts(2)
+        self.scale_dtype, self.has_order = parts[".scale"].dtype, ".order" in parts
         self.kind, self.is_exact = f"int4-{self.scale_dtype}", layout.settings.dtype == "float32"
         group_bytes = ROWS * FORMATS[self.kind].size
         self.shape = math.prod(stack), ceil_div(self.width, ROWS), depth // GROUP, group_bytes
@@ -175,4 +176,8 @@ class _Nibbles:
         }
         code = product_address(self.kind, self.is_exact, Processor.here())
         panels = _listed(memory.reshape(math.prod(self.shape[:2]), -1), code)
-        return Blocks(panels, slice(self.width), self.is_exact, [memory]), fills
+        order = NO_ORDER
+        if self.has_order:
+            order = np.zeros((self.shape[0], self.shape[2] * GROUP), np.int32)
+            fills[".order"] = torch.from_numpy(order).copy_
+        return Blocks(panels, slice(self.width), self.is_exact, [memory], order), fills
