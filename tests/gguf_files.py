@@ -25,6 +25,17 @@ def random_blocks(kind, shape, spread=1e-3):
     return blocks.reshape(*shape[:-1], -1)
 
 
+def through_gguf(weight, kind):
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(weight.float().numpy(), kind), kind))
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def pair_rows(weight, heads):
     """From transformers' rotary order to that of Mistral's own files and of llama.cpp."""
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
@@ -121,8 +132,5 @@ def write_gguf(folder, path, kind=Type.F32, merged=True, split=0, edit=None, kin
         writer.add_tensor(name, data, raw_dtype=own)
     if edit:
         edit(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return writer.format_shard_names(path)[0]

@@ -130,6 +130,12 @@ def rounded_to_int4(saved):
     return narrow
 
 
+def rounded(saved, quantize):
+    return (
+        {"int8": rounded_to_int8, "int4": rounded_to_int4}[quantize](saved) if quantize else saved
+    )
+
+
 def trained_model(name):
     from transformers import AutoModelForCausalLM
 

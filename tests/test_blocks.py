@@ -16,7 +16,7 @@ from neuron_mixtral.backends.cpu.lanes import Processor
 from neuron_mixtral.backends.cpu.loading import in_place
 from neuron_mixtral.checkpoint.tensors import BlockRows
 from tests import models
-from tests.gguf_files import random_blocks, write_gguf
+from tests.gguf_files import random_blocks, through_gguf, write_gguf
 from tests.test_parity import assert_parity
 
 HERE = Processor.here()
@@ -87,10 +87,7 @@ def mixed(tmp_path_factory):
     reference = copy.deepcopy(saved.reference)
     for name, weight in reference.state_dict().items():
         if weight.dim() > 1 and not name.endswith(".gate.weight"):
-            kind = kind_of(name)
-            weight.copy_(
-                torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
-            )
+            weight.copy_(through_gguf(weight, kind_of(name)))
     folder = tmp_path_factory.mktemp("gguf")
     paths = [
         write_gguf(saved.path, folder / f"{merged}.gguf", Type.Q4_0, merged, kind_of=kind_of)

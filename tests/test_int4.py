@@ -18,6 +18,7 @@ from neuron_mixtral.model.weights import checkpoint_shapes
 from neuron_mixtral.planning.graph_costs import step_cost
 from neuron_mixtral.planning.price import expert_method, step_work
 from tests import commands, models
+from tests.gguf_files import through_gguf
 from tests.test_parity import assert_parity
 
 ONE_CHIP = "--instance", "inf2.xlarge", "--batch-size", "4", "--max-length", "4096"
@@ -42,8 +43,7 @@ def test_it_errs_less_than_ggufs_roundings_do(dtype):
         (gguf.GGMLQuantizationType.Q4_0, 0.75),
         (gguf.GGMLQuantizationType.Q4_1, 0.9),
     ):
-        theirs = gguf.dequantize(gguf.quantize(weight.float().numpy(), kind), kind)
-        assert ours < share * (torch.from_numpy(theirs) - weight).square().mean()
+        assert ours < share * (through_gguf(weight, kind) - weight).square().mean()
 
 
 def test_awkward_groups_stay_within_a_step():

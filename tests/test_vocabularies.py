@@ -9,6 +9,8 @@ import gguf
 import pytest
 import sentencepiece
 from hypothesis import example, given
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from tokenizers import AddedToken
 
 from neuron_mixtral.checkpoint.gguf_vocabulary import GgufVocabulary
@@ -18,6 +20,7 @@ from neuron_mixtral.text.stream import Detokenizer
 from neuron_mixtral.text.tokenizer import Tokenizer
 from tests import models
 from tests.gguf_files import write_gguf
+from tests.test_chat import chat
 
 REFERENCE = sentencepiece.SentencePieceProcessor(str(models.SENTENCEPIECE))
 
@@ -145,3 +148,26 @@ def test_llama_cpps_own_vocabulary_cases(name):
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, row.split())) for row in Path(f"{path}.out").read_text().splitlines()]
     assert [tokenizer.encode(text, 1000) for text in texts] == expected
+
+
+@pytest.fixture(scope="module", params=["v3", "v7"])
+def tekken(request, tmp_path_factory):
+    """The start of a real vocabulary, as we read it and as mistral-common does."""
+    stored = json.loads(models.SENTENCEPIECE.with_name("tekken_240718.json").read_text())
+    stored["config"] |= {"default_vocab_size": 4000, "version": request.param}
+    folder = models.config_only(tmp_path_factory.mktemp("tekken"), models.REAL_8X7B)
+    (folder / "tekken.json").write_text(json.dumps(stored | {"vocab": stored["vocab"][:3500]}))
+    return open_checkpoint(folder).tokenizer(), MistralTokenizer.from_file(folder / "tekken.json")
+
+
+@given(text=models.TEXTS)
+def test_tekken_encodes_as_mistral_common_does(tekken, text):
+    ours, theirs = tekken
+    assert ours.encode(text, 1000) == theirs.instruct_tokenizer.tokenizer.encode(text, True, False)
+
+
+@pytest.mark.parametrize("roles", ["u", "su", "suau", "uuaau"])
+def test_tekken_chats_as_mistral_common_does(tekken, roles):
+    (ours, theirs), messages = tekken, chat(roles, " Turn {} [INST] ")
+    expected = theirs.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
+    assert ours.encode_chat(messages, 1000) == expected

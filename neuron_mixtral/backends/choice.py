@@ -29,25 +29,32 @@ def choose_backend(backend: str) -> str:
     return backend
 
 
-def choose_device(backend: str, device: str | torch.device | None) -> torch.device:
+def choose_devices(backend: str, device: str | torch.device | None) -> list[torch.device]:
+    """The CPU, or one or more GPUs."""
     if device is None:
-        return torch.device("cpu")
+        return [torch.device("cpu")]
     if backend != "torch":
         raise SettingsError(f"device applies to the torch backend, not to {backend}")
+    names = [name.strip() for name in device.split(",")] if isinstance(device, str) else [device]
     try:
-        chosen = torch.device(device)
+        chosen = [torch.device(name) for name in names]
     except (RuntimeError, TypeError):
-        chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise SettingsError(f"device must be cpu, cuda or cuda:N, not {validation.brief(device)}")
-    if chosen.type == "cuda":
+        chosen = []
+    gpus = {each.index for each in chosen if each.type == "cuda"}
+    is_one = len(chosen) == 1 and chosen[0].type in ("cpu", "cuda")
+    if not (is_one or (chosen and len(gpus - {None}) == len(chosen))):
+        raise SettingsError(
+            "device must be cpu, cuda or cuda:N, or different GPUs such as cuda:0,cuda:1, not "
+            + validation.brief(device)
+        )
+    for each in chosen if gpus else ():
         try:
             # A real product: a GPU that this build of torch has no code for fails only here.
-            probe = torch.ones(8, 8, device=chosen)
+            probe = torch.ones(8, 8, device=each)
             (probe @ probe).cpu()
         except (RuntimeError, AssertionError) as fault:
             reason = str(fault).strip().partition("\n")[0]
-            raise _unusable(f"torch cannot use {chosen}: {reason}") from fault
+            raise _unusable(f"torch cannot use {each}: {reason}") from fault
     return chosen
 
 

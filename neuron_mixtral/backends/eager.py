@@ -1,6 +1,8 @@
 """The `torch` backend on an accelerator: plain torch operations, so no kernel is tied to a GPU."""
 
+from collections.abc import Mapping
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from neuron_mixtral.backends import packing
 from neuron_mixtral.backends.exact import ExactRunner
+from neuron_mixtral.backends.placement import place
 from neuron_mixtral.backends.program import unpack
 from neuron_mixtral.backends.weights import Shards
 from neuron_mixtral.core.step import Step
@@ -30,21 +33,45 @@ class SparseOps(StaticOps):
         return mixed.to(x.dtype)
 
 
+class SpreadOps(SparseOps):
+    """The residual stream stays on the first device. Each half of a layer begins with a norm,
+    which takes it to that layer's device, and ends with a sum, which brings the result back."""
+
+    elsewhere: Mapping[torch.device, SparseOps]  # the same step, on each other device
+
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return super().norm(x.to(weight.device), weight)
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        return self.elsewhere.get(qkv.device, super()).attend(layer, qkv)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x.to(self.rotary.device)
+
+
 class EagerRunner(ExactRunner):
-    def __init__(self, layout: Layout, shards: Shards, device: torch.device) -> None:
-        self._layout, self._device = layout, device
-        self._tensors = {name: shard(0).to(device, copy=True) for name, shard in shards}
+    def __init__(self, layout: Layout, shards: Shards, *devices: torch.device) -> None:
+        self._layout, homes = layout, place(layout, devices)
+        tensors = {name: shard(0).to(homes[name], copy=True) for name, shard in shards}
         for name, (shape, dtype) in layout.cache_specs().items():
-            self._tensors[name] = torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+            tensors[name] = torch.zeros(shape, dtype=getattr(torch, dtype), device=homes[name])
+        self._tensors = {
+            device: tensors | {"rotary": tensors["rotary"].to(device)} for device in devices
+        }
 
     @torch.no_grad()
     def _forward(self, step: Step) -> tuple[Tensor, list[int]]:
         config, settings = self._layout.config, self._layout.settings
         bucket = packing.exact_bucket(step, settings.page_size)
-        packed = torch.from_numpy(packing.pack_step(step, bucket, settings)).to(self._device)
-        inputs = unpack(packed, bucket, settings.page_size)
-        method = Method("all", config.experts, bucket.tokens)
-        self._ops = ops = SparseOps(self._layout, LocalPrimitives(), self._tensors, inputs, method)
+        packed = torch.from_numpy(packing.pack_step(step, bucket, settings))
+        method, (first, *others) = Method("all", config.experts, bucket.tokens), self._tensors
+
+        def arguments(device: torch.device) -> tuple[Any, ...]:
+            inputs = unpack(packed.to(device), bucket, settings.page_size)
+            return self._layout, LocalPrimitives(), self._tensors[device], inputs, method
+
+        self._ops = ops = SpreadOps(*arguments(first))
+        ops.elsewhere = {device: SparseOps(*arguments(device)) for device in others}
         firsts = packing.token_places(step, bucket, packing.places(step, bucket, settings))
         return forward(config, ops, ops.weights), firsts
 

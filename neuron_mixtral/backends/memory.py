@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from neuron_mixtral.backends.placement import place
 from neuron_mixtral.core.hardware import GIB
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.model.sharding import Layout
@@ -25,20 +26,26 @@ def available_host_bytes() -> int:
     return available
 
 
-def require_memory(layout: Layout, device: torch.device, mapped: Collection[str] = ()) -> None:
+def require_memory(layout: Layout, *devices: torch.device, mapped: Collection[str] = ()) -> None:
     """The `mapped` weights stay in their files, which the system reads as it has room."""
-    left_out = sum(spec.nbytes for name in mapped for spec in layout.part_specs(name).values())
-    weights = layout.ranks * layout.weight_bytes - left_out
-    cache = layout.ranks * layout.cache_bytes
-    on_gpu = device.type == "cuda"
-    available = torch.cuda.mem_get_info(device)[0] if on_gpu else available_host_bytes()
-    if weights + cache > available:
-        raise SettingsError(
-            f"the model needs {(weights + cache) / GIB:.1f} GiB ({weights / GIB:.1f} of weights, "
-            f"{cache / GIB:.1f} of cache), but {device if on_gpu else 'this machine'} has "
-            f"{available / GIB:.1f} GiB of memory available. quantize='int8' or 'int4' shrinks the "
-            "weights, and a lower cache_tokens, batch_size or max_length the cache."
+    homes = place(layout, devices)
+    held = {
+        k: v for name in layout.table.keys() - mapped for k, v in layout.part_specs(name).items()
+    }
+    for device in devices:
+        weights, cache = (
+            layout.ranks * sum(spec.nbytes for name, spec in specs.items() if homes[name] == device)
+            for specs in (held, layout.cache_specs())
         )
+        on_gpu = device.type == "cuda"
+        available = torch.cuda.mem_get_info(device)[0] if on_gpu else available_host_bytes()
+        if weights + cache > available:
+            raise SettingsError(
+                f"the model needs {(weights + cache) / GIB:.1f} GiB ({weights / GIB:.1f} of "
+                f"weights, {cache / GIB:.1f} of cache), but {device if on_gpu else 'this machine'} "
+                f"has {available / GIB:.1f} GiB of memory available. quantize='int8' or 'int4' "
+                "shrinks the weights, and a lower cache_tokens, batch_size or max_length the cache."
+            )
 
 
 def return_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """A model in GGUF: its config, tokenizer and chat template all come from the file's metadata."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from neuron_mixtral.checkpoint.gguf_vocabulary import GgufVocabulary
 from neuron_mixtral.checkpoint.location import Location
 from neuron_mixtral.checkpoint.tensors import Mapped, Tensors
 from neuron_mixtral.checkpoint.tokenizer_files import reading
+from neuron_mixtral.core.config import ModelConfig, RopeScaling
 from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.model.weights import checkpoint_shapes
 from neuron_mixtral.text.tokenizer import Tokenizer
@@ -19,6 +21,7 @@ _TABLES = {
     "qwen2": names.GGUF,
     "qwen": names.GGUF,
 }
+_DIVISORS = "rope_freqs.weight"  # Llama 3.1's rotary scaling
 # config.json's keys, and GGUF's under the architecture's name.
 _KEYS = {
     "hidden_size": "embedding_length",
@@ -52,6 +55,8 @@ class GgufCheckpoint:
             raise CheckpointError(f"{path} is an adapter, not a model; adapters are not supported")
         self._vocabulary = GgufVocabulary(self._reader.metadata)
         self.config = families.read_config(self._raw_config())
+        if _DIVISORS in self._reader.shapes:
+            self.config = replace(self.config, rope_scaling=self._divided(self.config))
         self.quantization = ", ".join(self._reader.quantized_types) or None
         rotated = self._own("rope.dimension_count")
         if rotated not in (None, self.config.head_dim):
@@ -69,6 +74,13 @@ class GgufCheckpoint:
     def tokenizer(self) -> Tokenizer | None:
         with reading(self._reader.files[0]):
             return self._vocabulary.tokenizer()
+
+    def _divided(self, config: ModelConfig) -> RopeScaling:
+        divisors = self._reader.read(_DIVISORS)
+        if divisors.shape != (config.head_dim // 2,) or not (divisors > 0).all():
+            raise CheckpointError(f"{_DIVISORS} must be {config.head_dim // 2} positive numbers")
+        factor = config.rope_scaling.factor if config.rope_scaling else 1.0
+        return RopeScaling("divisors", factor, divisors=tuple(divisors.tolist()))
 
     def _own(self, key: str) -> Any:
         return self._reader.metadata.get(f"{self._architecture}.{key}")

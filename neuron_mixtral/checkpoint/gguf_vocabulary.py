@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from neuron_mixtral.checkpoint.tokenizer_files import CHATML
 from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.text import vocabularies
 from neuron_mixtral.text.tokenizer import Tokenizer
@@ -67,6 +68,8 @@ class GgufVocabulary:
             for key, text in self._metadata.items()
             if f"{key}.".startswith(f"{_TEMPLATE}.")
         }
+        if not templates and self._metadata["general.architecture"] == "qwen":
+            return Tokenizer(backend, special, CHATML)  # the first Qwen's was in its code
         return Tokenizer(backend, special, templates)
 
     def _corrected_kinds(self) -> list[int]:

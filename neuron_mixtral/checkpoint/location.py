@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
+from neuron_mixtral.checkpoint.gguf_files import part_names
 from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.text import pretrained
 
@@ -27,7 +29,9 @@ SMALL_FILES = (
     *pretrained.FILES,
     "tokenizer.model.*",
     "*.tiktoken",
+    "tekken.json",
 )
+_HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(\w[\w./-]*))?")  # with a GGUF's tag, if any
 
 
 class _NoBar(tqdm):
@@ -36,20 +40,29 @@ class _NoBar(tqdm):
 
 
 class Location:
-    """Opening one fetches only the small files, so that checks come before any large download."""
+    """Opening one fetches only the small files, so that checks come before any large download.
+
+    A GGUF, which is its own config, is fetched at once. `file` is the one that was named, if any.
+    """
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         path = Path(source).expanduser()
-        self.on_hub = not os.path.exists(path)
+        self.on_hub, self.file = not os.path.exists(path), path if os.path.isfile(path) else None
         if not self.on_hub:
             if revision is not None:
                 raise CheckpointError(f"revision applies to hub ids, but {source} is a local path")
-            self.name, self.revision, self.folder = str(path.absolute()), None, path
+            self.name, self.revision = str(path.absolute()), None
+            self.folder = path.parent if self.file else path
             return
-        if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
+        if not isinstance(source, str) or not (match := _HUB_ID.fullmatch(source)):
             raise CheckpointError(f"{str(source)!r} does not exist, and is not a hub id")
-        self.name, self.revision = source, revision
-        self.folder = self._download(SMALL_FILES, _NoBar)
+        self.name, self.revision, (self._repository, tag) = source, revision, match.groups()
+        if tag:
+            parts = part_names(Path(self._tagged(tag)))
+            self.folder = self._download([glob.escape(part.as_posix()) for part in parts])
+            self.file = self.folder / parts[0]
+        else:
+            self.folder = self._download(SMALL_FILES, _NoBar)
         self.revision = self.folder.name  # the commit, so that later downloads match these files
 
     def fetch(self, names: Sequence[str]) -> None:
@@ -57,17 +70,51 @@ class Location:
         if self.on_hub and not all((self.folder / name).exists() for name in names):
             self._download([glob.escape(name) for name in names])
 
-    def _download(self, patterns: Sequence[str], bar: Any = None) -> Path:
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=list(patterns), tqdm_class=bar
-                )
+    def _tagged(self, tag: str) -> str:
+        """The repository's one GGUF model whose name ends with `tag`, such as Q4_K_M."""
+        files = [Path(name) for name in self._listing() if name.endswith(".gguf")]
+        models = sorted({part.as_posix() for file in files for part in part_names(file)[:1]})
+        ending = rf"(^|[-._/]){re.escape(tag.removesuffix('.gguf'))}(-00001-of-\d{{5}})?\.gguf$"
+        found = [name for name in models if re.search(ending, name, re.IGNORECASE)]
+        found = [tag] if tag in models else found
+        if len(found) != 1:
+            raise CheckpointError(
+                f"{self._repository} has {len(found) or 'no'} GGUF models that match {tag!r}. "
+                f"After the colon, name one of: {', '.join(found or models) or 'it has none'}"
             )
+        return found[0]
+
+    def _listing(self) -> list[str]:
+        """The repository's files, or with no hub to ask those that are in the cache."""
+        with self._asking_the_hub():
+            try:
+                return huggingface_hub.list_repo_files(self._repository, revision=self.revision)
+            except Exception:
+                # This raises the hub's answer again, or gives the cache's folder.
+                folder = self._snapshot(["*.no-such-file"], _NoBar)
+                if not (cached := list(folder.rglob("*.gguf"))):
+                    raise
+                return [path.relative_to(folder).as_posix() for path in cached]
+
+    def _download(self, patterns: Sequence[str], bar: Any = None) -> Path:
+        with self._asking_the_hub():
+            return self._snapshot(patterns, bar)
+
+    def _snapshot(self, patterns: Sequence[str], bar: Any) -> Path:
+        return Path(
+            huggingface_hub.snapshot_download(
+                self._repository, revision=self.revision, allow_patterns=[*patterns], tqdm_class=bar
+            )
+        )
+
+    @contextmanager
+    def _asking_the_hub(self) -> Iterator[None]:
+        try:
+            yield
         except hub_errors.GatedRepoError as fault:
             raise CheckpointError(
-                f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name}, "
-                "then set HF_TOKEN or run `hf auth login`"
+                f"{self.name} is gated: accept its terms at https://huggingface.co/"
+                f"{self._repository}, then set HF_TOKEN or run `hf auth login`"
             ) from fault
         except hub_errors.RevisionNotFoundError as fault:
             raise CheckpointError(f"{self.name} has no revision {self.revision!r}") from fault

@@ -1,6 +1,5 @@
 """Opens a checkpoint in whatever form it has."""
 
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +18,11 @@ from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.text.files import read_object, read_optional_object
 from neuron_mixtral.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
 # The weight files of a folder, in order of preference. Each may be an index and shards instead.
 _HUB_FORMS = "model.safetensors", "pytorch_model.bin"
 _NATIVE_FORMS = "consolidated.safetensors", "consolidated.00.pth"
 _FORMS = *_HUB_FORMS, *_NATIVE_FORMS
-_GGUF_HINT = "; to use a GGUF file from the hub, download it first"
+_GGUF_HINT = "; for a GGUF file, add its tag, as in owner/name:Q4_K_M"
 
 
 class Checkpoint(Protocol):
@@ -45,12 +42,10 @@ class Checkpoint(Protocol):
 def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     location = Location(source, revision)
     folder = location.folder
-    if folder.is_file():
-        if folder.suffix in (".safetensors", ".bin", ".pth", ".json"):
-            raise CheckpointError(
-                f"pass the checkpoint's folder, {folder.parent}, not a file in it"
-            )
-        return GgufCheckpoint(location, folder)
+    if location.file:
+        if location.file.suffix in (".safetensors", ".bin", ".pth", ".json"):
+            raise CheckpointError(f"pass the checkpoint's folder, {folder}, not a file in it")
+        return GgufCheckpoint(location, location.file)
     if (folder / "adapter_config.json").exists():
         raise CheckpointError(
             f"{location.name} holds an adapter (adapter_config.json), and adapters are not "
@@ -106,20 +101,19 @@ class FolderCheckpoint:
     def has_native_tokenizer(self) -> bool:
         """Whether its tokenizer is one that is read without transformers."""
         folder = self.location.folder
-        is_mistrals = self._is_native and not (folder / "tokenizer.json").exists()
-        return is_mistrals or (folder / "qwen.tiktoken").exists()
+        is_mistrals = self._is_native or (
+            (folder / "tekken.json").exists() and not (folder / "tokenizer.model").exists()
+        )
+        has_json = (folder / "tokenizer.json").exists()
+        return (is_mistrals and not has_json) or (folder / "qwen.tiktoken").exists()
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.location.folder
         if not self.has_native_tokenizer:
-            found = Tokenizer.load(folder)
-        elif (folder / "qwen.tiktoken").exists():
-            found = tokenizer_files.qwen_tokenizer(folder / "qwen.tiktoken")
-        else:
-            found = tokenizer_files.mistral_tokenizer(folder)
-        if found is None and (folder / "tekken.json").exists():
-            log.warning("tekken.json is not read, so text needs a tokenizer.json in %s", folder)
-        return found
+            return Tokenizer.load(folder)
+        if (folder / "qwen.tiktoken").exists():
+            return tokenizer_files.qwen_tokenizer(folder / "qwen.tiktoken")
+        return tokenizer_files.mistral_tokenizer(folder)
 
     def blocks(self) -> Mapped:
         return {}

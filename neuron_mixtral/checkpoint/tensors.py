@@ -16,8 +16,8 @@ from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.model.codecs import Groups, as_floats
 from neuron_mixtral.model.weights import checkpoint_shapes
 
-# Buffers that old checkpoints saved along with their weights.
-_NOT_WEIGHTS = ("rotary_emb.inv_freq", "attn.masked_bias")
+# Buffers that old checkpoints saved along with their weights, and one that GGUF's config is from.
+_NOT_WEIGHTS = ("rotary_emb.inv_freq", "attn.masked_bias", "rope_freqs.weight")
 _EXPERT_ROLES = ("gate", "up", "down")
 
 

@@ -3,14 +3,16 @@
 import base64
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 
 from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.text import pretrained, vocabularies
-from neuron_mixtral.text.files import read_text
+from neuron_mixtral.text.files import read_object, read_text
 from neuron_mixtral.text.tokenizer import Tokenizer
 from neuron_mixtral.text.vocabularies import Kind
 
@@ -20,7 +22,7 @@ QWEN_SPECIAL = (
     "<|im_end|>",
     *(f"<|extra_{n}|>" for n in range(205)),
 )
-_CHATML = (
+CHATML = (
     "{% if messages[0].role != 'system' %}"
     "{{ '<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n' }}{% endif %}"
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
@@ -41,6 +43,25 @@ _MISTRAL_V1 = _MISTRAL.replace("USER", "' [INST] ' + m.content + ' [/INST]'").re
 _MISTRAL_V3 = _MISTRAL.replace(
     "USER", "'[INST]' + (m.content and ' ' + m.content) + '[/INST]'"
 ).replace("ASSISTANT", "(' ' + m.content).rstrip(' ')")
+_TEKKEN_V3 = _MISTRAL.replace("USER", "'[INST]' + m.content + '[/INST]'").replace(
+    "ASSISTANT", "m.content.rstrip(' ')"
+)
+_TEKKEN_V7 = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if not loop.first and m.role == loop.previtem.role != 'system' %}"
+    "{{ raise_exception('one speaker has two turns in a row') }}{% endif %}"
+    "{% if m.role == 'system' %}{{ '[SYSTEM_PROMPT]' + m.content + '[/SYSTEM_PROMPT]' }}"
+    "{% elif m.role == 'user' %}{{ '[INST]' + m.content + '[/INST]' }}"
+    "{% elif m.role == 'assistant' %}{{ m.content.rstrip(' ') + eos_token }}{% endif %}"
+    "{% endfor %}"
+)
+# For a tekken.json that lists none.
+_TEKKEN_SPECIAL = (
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+    *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]"),
+    *("[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
+    "[TOOL_CONTENT]",
+)
 _MISTRAL_SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
@@ -61,23 +82,47 @@ def qwen_tokenizer(path: Path) -> Tokenizer:
         pieces = vocabularies.printable([tokens[rank] for rank in range(len(tokens))])
         kinds = [Kind.NORMAL] * len(pieces) + [Kind.CONTROL] * len(QWEN_SPECIAL)
         backend = vocabularies.byte_level([*pieces, *QWEN_SPECIAL], kinds, None, "qwen2")
-    template = pretrained.read_templates(path.parent) or _CHATML
+    template = pretrained.read_templates(path.parent) or CHATML
     return Tokenizer(backend, {"eos_token": "<|im_end|>"}, template)
 
 
 def mistral_tokenizer(folder: Path) -> Tokenizer | None:
-    """From the tokenizer.model, or tokenizer.model.v3 and so on, beside Mistral's own weights."""
-    path = max(folder.glob("tokenizer.model*"), default=None)
-    if path is None:
+    """From tokenizer.model, tokenizer.model.v3 and so on, or tekken.json."""
+    path = max(folder.glob("tokenizer.model*"), default=folder / "tekken.json")
+    if not path.exists():
         return None
     with reading(path):
-        schema: Any = sentencepiece_model_pb2
-        model = schema.ModelProto.FromString(path.read_bytes())
-        rows = [(each.piece, each.type, each.score) for each in model.pieces]
-        pieces, kinds, scores = zip(*rows, strict=True)
-        backend = vocabularies.sentencepiece(pieces, kinds, scores)
-        vocabularies.frame_texts(backend, pieces.index("<s>"))
+        backend, usual = (_tekken if path.suffix == ".json" else _sentencepiece)(path)
+        vocabularies.frame_texts(backend, backend.get_vocab()["<s>"])
+    return Tokenizer(backend, _MISTRAL_SPECIAL, pretrained.read_templates(folder) or usual)
+
+
+def _sentencepiece(path: Path) -> tuple[tokenizers.Tokenizer, str | None]:
+    schema: Any = sentencepiece_model_pb2
+    model = schema.ModelProto.FromString(path.read_bytes())
+    rows = [(each.piece, each.type, each.score) for each in model.pieces]
+    pieces, kinds, scores = zip(*rows, strict=True)
     usual = _MISTRAL_V3 if "[INST]" in pieces else _MISTRAL_V1
     # Later versions have a system token, and a format of their own.
-    template = pretrained.read_templates(folder) or (None if "[SYSTEM_PROMPT]" in pieces else usual)
-    return Tokenizer(backend, _MISTRAL_SPECIAL, template)
+    template = None if "[SYSTEM_PROMPT]" in pieces else usual
+    return vocabularies.sentencepiece(pieces, kinds, scores), template
+
+
+def _tekken(path: Path) -> tuple[tokenizers.Tokenizer, str | None]:
+    """The special tokens come first, and then as many of the ranked ones as there is room for."""
+    stored = read_object(path)
+    config, listed = stored["config"], stored.get("special_tokens")
+    if (config["pattern"],) != vocabularies.SPLITS["tekken"]:
+        raise CheckpointError("its pattern is not tekken's usual one")
+    version, count = int(config["version"].removeprefix("v")), config["default_num_special_tokens"]
+    if not listed and version > 7:
+        raise CheckpointError(f"it is of version {version}, but lists no special_tokens")
+    named = (
+        {t["rank"]: t["token_str"] for t in listed} if listed else dict(enumerate(_TEKKEN_SPECIAL))
+    )
+    special = [named.get(id_, f"<SPECIAL_{id_}>") for id_ in range(count)]
+    ranked = sorted(stored["vocab"], key=itemgetter("rank"))[: config["default_vocab_size"] - count]
+    pieces = vocabularies.printable([base64.b64decode(each["token_bytes"]) for each in ranked])
+    kinds = [Kind.CONTROL] * count + [Kind.NORMAL] * len(pieces)
+    backend = vocabularies.byte_level([*special, *pieces], kinds, None, "tekken")
+    return backend, _TEKKEN_V3 if version < 7 else _TEKKEN_V7

@@ -1,6 +1,6 @@
 """What a checkpoint says about its model, in one form for every family and file format."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from neuron_mixtral.errors import CheckpointError
@@ -8,11 +8,12 @@ from neuron_mixtral.errors import CheckpointError
 
 @dataclass(frozen=True)
 class RopeScaling:
-    kind: str  # "linear" | "llama3"
+    kind: str  # "linear" | "llama3" | "divisors"
     factor: float
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_positions: int = 8192
+    divisors: tuple[float, ...] = ()  # of each frequency, as GGUF stores llama3's
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class ModelConfig:
     def from_dict(cls, stored: dict[str, Any]) -> "ModelConfig":
         """The inverse of `dataclasses.asdict` after a trip through JSON."""
         scaling = stored["rope_scaling"] and RopeScaling(**stored["rope_scaling"])
+        scaling = scaling and replace(scaling, divisors=tuple(scaling.divisors))
         eos = tuple(stored["eos_token_ids"])
         return cls(**{**stored, "rope_scaling": scaling, "eos_token_ids": eos})
 

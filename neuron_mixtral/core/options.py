@@ -138,7 +138,10 @@ class Options:
         About("Override the checkpoint's window; 0 turns it off.", _integer(0), int)
     )
     device: Any = _option(  # a name or a torch.device
-        About("For the torch backend: cpu or cuda.", only_to_run=True)
+        About(
+            "For the torch backend: cpu, cuda, or several GPUs such as cuda:0,cuda:1.",
+            only_to_run=True,
+        )
     )
     cache_dir: PathLike | None = _option(
         About(

@@ -51,7 +51,7 @@ class Loaded:
 
 def load(path: PathLike, options: Options) -> Loaded:
     backend = choice.choose_backend(options.backend)
-    torch_device = choice.choose_device(backend, options.device)
+    devices = choice.choose_devices(backend, options.device)
     source = resolve(path, options, backend)
     artifact, layout, compiler = source.artifact, Layout(source.config, source.settings), None
     if options.profile is not None and (artifact or backend == "torch"):
@@ -73,9 +73,9 @@ def load(path: PathLike, options: Options) -> Loaded:
         artifacts.verify_files(artifact)
     tokenizer = source.tokenizer()
     log.info("Loading with %s", layout.settings)
-    mapped = stored_forms.choose(layout, source.checkpoint, backend, torch_device)
+    mapped = stored_forms.choose(layout, source.checkpoint, backend, devices[0])
     if backend != "neuron":
-        require_memory(layout, torch_device, mapped)
+        require_memory(layout, *devices, mapped=mapped)
     # This downloads and checks the files. They are read later, a tensor at a time.
     read = source.checkpoint.tensors().read if source.checkpoint else None
 
@@ -88,9 +88,9 @@ def load(path: PathLike, options: Options) -> Loaded:
         exact = (
             _cpu_runner(layout, shards, mapped)
             if mapped
-            else torch_runner(layout, shards, torch_device)
+            else torch_runner(layout, shards, *devices)
         )
-        return Loaded(backend, layout, tokenizer, exact, pool, None, torch_device.type)
+        return Loaded(backend, layout, tokenizer, exact, pool, None, devices[0].type)
 
     if artifact:
         graphs, picks, prices = artifact.graphs, artifact.picks, artifact.prices
@@ -123,9 +123,9 @@ def open_device(backend: str, ranks: int) -> Device:
     return neuron.NeuronDevice(ranks) if backend == "neuron" else SimDevice(ranks)
 
 
-def torch_runner(layout: Layout, shards: Shards, device: torch.device) -> Runner:
-    if device.type != "cpu":
-        return EagerRunner(layout, shards, device)
+def torch_runner(layout: Layout, shards: Shards, *devices: torch.device) -> Runner:
+    if devices[0].type != "cpu":
+        return EagerRunner(layout, shards, *devices)
     return _cpu_runner(layout, shards, {})
 
 

@@ -22,6 +22,8 @@ def rotary_table(config: ModelConfig, positions: int) -> Tensor:
             turns = frequencies * scaling.original_positions / (2 * math.pi)
             span = scaling.high_freq_factor - scaling.low_freq_factor
             kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+        if scaling.divisors:
+            frequencies = frequencies / torch.tensor(scaling.divisors)
         frequencies = frequencies * kept + frequencies / scaling.factor * (1 - kept)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=-1)

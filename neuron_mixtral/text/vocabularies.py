@@ -31,7 +31,7 @@ def _words(digits: str) -> str:
 
 
 # How text is cut into words before merging, by llama.cpp's names for the ways.
-_SPLITS: dict[str, tuple[str, ...]] = {
+SPLITS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo"), (_GPT2,)),
     **dict.fromkeys(
         ("refact", "smollm", "starcoder", "command-r", "codeshell", "exaone", "minerva-7b"),
@@ -86,9 +86,9 @@ def byte_level(
     pieces: Sequence[str], kinds: Sequence[int], merges: Sequence[str] | None, split: str
 ) -> tokenizers.Tokenizer:
     """With no `merges`, a piece's place in the list is its priority, as in tiktoken."""
-    if split not in _SPLITS:
+    if split not in SPLITS:
         raise CheckpointError(
-            f"the pre-tokenizer {split!r} is not supported; these are: {', '.join(_SPLITS)}"
+            f"the pre-tokenizer {split!r} is not supported; these are: {', '.join(SPLITS)}"
         )
     if merges is None:
         pairs = _merges({p: id_ for id_, p in enumerate(pieces) if kinds[id_] == Kind.NORMAL})
@@ -98,7 +98,7 @@ def byte_level(
     backend = tokenizers.Tokenizer(BPE(_ids(pieces), pairs, ignore_merges=whole_words_first))
     if split in _QWEN2:
         backend.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     backend.decoder = decoders.ByteLevel()

@@ -7,17 +7,18 @@ inputs, so a token's result is the same to the bit whatever shares its step.
 Numba has no 16-bit floats: arrays of uint16 hold bfloat16, and arrays of int16 hold float16.
 """
 
-import platform
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_FEATURES = binding.get_host_cpu_features()
-_LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
-_REGISTERS = 32 if _LANES == 16 or platform.machine() in ("arm64", "aarch64") else 16
+from neuron_mixtral.backends.cpu.lanes import Processor, call, prefetch
+
+_HERE = Processor.here()
+_LANES = 16 if _HERE.has("avx512f") else 8 if _HERE.has("avx") else 4
+_REGISTERS = 32 if _LANES == 16 or _HERE.is_arm else 16
 PANEL = 4 * _LANES
 # The most tokens whose sums, four registers each, fit beside the weights.
 TILE = 6 if _REGISTERS == 32 else 3
@@ -71,13 +72,7 @@ def _tile(out: Any, x: Any, panels: Any, following: Any, adds: bool) -> tuple[An
             struct = context.make_array(kind)(context, builder, array)
             return cgutils.get_item_pointer(context, builder, kind, struct, indices)
 
-        def call(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
-            kind = ir.FunctionType(result, [operand.type for operand in operands])
-            return builder.call(
-                cgutils.get_or_insert_function(builder.module, kind, name), operands
-            )
-
-        def prefetch(weights: ir.Value, row: ir.Value) -> None:
+        def fetch_ahead(weights: ir.Value, row: ir.Value) -> None:
             row_bytes = PANEL * panels.dtype.bitwidth // 8
             block = _BLOCK_BYTES // row_bytes
             within = builder.urem(row, size(block))
@@ -89,8 +84,9 @@ def _tile(out: Any, x: Any, panels: Any, following: Any, adds: bool) -> tuple[An
             base = builder.select(is_own, builder.ptrtoint(weights, size), beyond)
             start = builder.add(base, builder.mul(ahead, size(row_bytes)))
             for line in range(0, row_bytes, 64):
-                address = builder.inttoptr(builder.add(start, size(line)), _I8.as_pointer())
-                call("llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+                prefetch(
+                    builder, builder.inttoptr(builder.add(start, size(line)), _I8.as_pointer())
+                )
 
         def multiply(tokens: int) -> None:
             stored = _vector(context.get_data_type(panels.dtype))
@@ -106,14 +102,16 @@ def _tile(out: Any, x: Any, panels: Any, following: Any, adds: bool) -> tuple[An
             with cgutils.for_range(builder, depth) as loop:
                 here = builder.gep(weights, [loop.index])
                 if following != types.none:
-                    prefetch(weights, loop.index)
+                    fetch_ahead(weights, loop.index)
                 wide = _widen(builder, builder.load(here, align=1), panels.dtype)
                 for row, total in zip(rows, sums, strict=True):
                     value = builder.load(builder.gep(row, [loop.index]))
                     spread = builder.insert_element(floats(None), value, _I32(0))
                     spread = builder.shuffle_vector(spread, spread, _vector(_I32)(None))
                     name = f"llvm.fmuladd.v{PANEL}f32"
-                    builder.store(call(name, floats, spread, wide, builder.load(total)), total)
+                    builder.store(
+                        call(builder, name, floats, spread, wide, builder.load(total)), total
+                    )
             for target, total in zip(targets, sums, strict=True):
                 builder.store(builder.load(total), target, align=4)
 
