@@ -1,6 +1,5 @@
 """Opens a checkpoint in whatever form it has."""
 
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -9,21 +8,21 @@ from typing import Protocol
 from neuron_mixtral.checkpoint import families, generation, names, tokenizer_files
 from neuron_mixtral.checkpoint.gguf_files import part_names
 from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
-from neuron_mixtral.checkpoint.location import Location
-from neuron_mixtral.checkpoint.tensors import Tensors
+from neuron_mixtral.checkpoint.location import QUANTIZER_FILES, Location
+from neuron_mixtral.checkpoint.quantized import QuantizedTensors
+from neuron_mixtral.checkpoint.schemes import read_scheme
+from neuron_mixtral.checkpoint.tensors import Mapped, Tensors
 from neuron_mixtral.checkpoint.torch_files import BinReader, SafetensorsReader, weight_files
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
 from neuron_mixtral.text.files import read_object, read_optional_object
 from neuron_mixtral.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
 # The weight files of a folder, in order of preference. Each may be an index and shards instead.
 _HUB_FORMS = "model.safetensors", "pytorch_model.bin"
 _NATIVE_FORMS = "consolidated.safetensors", "consolidated.00.pth"
 _FORMS = *_HUB_FORMS, *_NATIVE_FORMS
-_GGUF_HINT = "; to use a GGUF file from the hub, download it first"
+_GGUF_HINT = "; for a GGUF file, add its tag, as in owner/name:Q4_K_M"
 
 
 class Checkpoint(Protocol):
@@ -31,21 +30,22 @@ class Checkpoint(Protocol):
 
     location: Location
     config: ModelConfig
+    quantization: str | None  # what its weights are stored as, unless they are floats
 
     def tokenizer(self) -> Tokenizer | None: ...
 
     def tensors(self) -> Tensors: ...
 
+    def blocks(self) -> Mapped: ...
+
 
 def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     location = Location(source, revision)
     folder = location.folder
-    if folder.is_file():
-        if folder.suffix in (".safetensors", ".bin", ".pth", ".json"):
-            raise CheckpointError(
-                f"pass the checkpoint's folder, {folder.parent}, not a file in it"
-            )
-        return GgufCheckpoint(location, folder)
+    if location.file:
+        if location.file.suffix in (".safetensors", ".bin", ".pth", ".json"):
+            raise CheckpointError(f"pass the checkpoint's folder, {folder}, not a file in it")
+        return GgufCheckpoint(location, location.file)
     if (folder / "adapter_config.json").exists():
         raise CheckpointError(
             f"{location.name} holds an adapter (adapter_config.json), and adapters are not "
@@ -82,6 +82,11 @@ class FolderCheckpoint:
             raise CheckpointError(
                 f"the config.json of {location.name} has only a model_type{_GGUF_HINT}"
             )
+        for name, method in QUANTIZER_FILES.items():
+            if (folder / name).exists() and raw.get("quantization_config") is None:
+                raw["quantization_config"] = {"quant_method": method} | read_object(folder / name)
+        self._scheme = read_scheme(raw)
+        self.quantization = self._scheme.name if self._scheme else None
         config = families.read_native_config(raw) if self._is_native else families.read_config(raw)
         path = folder / "generation_config.json"
         settings = read_optional_object(path)
@@ -96,29 +101,33 @@ class FolderCheckpoint:
     def has_native_tokenizer(self) -> bool:
         """Whether its tokenizer is one that is read without transformers."""
         folder = self.location.folder
-        is_mistrals = self._is_native and not (folder / "tokenizer.json").exists()
-        return is_mistrals or (folder / "qwen.tiktoken").exists()
+        is_mistrals = self._is_native or (
+            (folder / "tekken.json").exists() and not (folder / "tokenizer.model").exists()
+        )
+        has_json = (folder / "tokenizer.json").exists()
+        return (is_mistrals and not has_json) or (folder / "qwen.tiktoken").exists()
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.location.folder
         if not self.has_native_tokenizer:
-            found = Tokenizer.load(folder)
-        elif (folder / "qwen.tiktoken").exists():
-            found = tokenizer_files.qwen_tokenizer(folder / "qwen.tiktoken")
-        else:
-            found = tokenizer_files.mistral_tokenizer(folder)
-        if found is None and (folder / "tekken.json").exists():
-            log.warning("tekken.json is not read, so text needs a tokenizer.json in %s", folder)
-        return found
+            return Tokenizer.load(folder)
+        if (folder / "qwen.tiktoken").exists():
+            return tokenizer_files.qwen_tokenizer(folder / "qwen.tiktoken")
+        return tokenizer_files.mistral_tokenizer(folder)
+
+    def blocks(self) -> Mapped:
+        return {}
 
     def tensors(self) -> Tensors:
         hub = names.QWEN if self.config.family == "qwen" else names.HUB
         for name in _FORMS:
             if files := weight_files(self.location, name):
-                reader = SafetensorsReader if name.endswith(".safetensors") else BinReader
-                return Tensors(
-                    self.config, reader(files), hub if name in _HUB_FORMS else names.NATIVE
-                )
+                reader = (SafetensorsReader if name.endswith(".safetensors") else BinReader)(files)
+                if name not in _HUB_FORMS:
+                    return Tensors(self.config, reader, names.NATIVE)
+                if self._scheme:
+                    return QuantizedTensors(self.config, reader, hub, self._scheme)
+                return Tensors(self.config, reader, hub)
         raise CheckpointError(
             f"{self.location.name} has no weights: none of {', '.join(_FORMS)}, nor an index"
         )

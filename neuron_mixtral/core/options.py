@@ -128,8 +128,8 @@ class Options:
     )
     quantize: str | None = _option(
         About(
-            "int8: weights take half the memory.",
-            _one_of(["int8"]),
+            "int8 or int4: weights take a half, or under a third, of the memory.",
+            _one_of(["int8", "int4"]),
             variables="HF_MODEL_QUANTIZE OPTION_QUANTIZE",
             spellings={"static_int8": "int8"},
         )
@@ -138,7 +138,10 @@ class Options:
         About("Override the checkpoint's window; 0 turns it off.", _integer(0), int)
     )
     device: Any = _option(  # a name or a torch.device
-        About("For the torch backend: cpu or cuda.", only_to_run=True)
+        About(
+            "For the torch backend: cpu, cuda, or several GPUs such as cuda:0,cuda:1.",
+            only_to_run=True,
+        )
     )
     cache_dir: PathLike | None = _option(
         About(
@@ -198,6 +201,7 @@ class Options:
             settings,
             chunk_size=min(settings.chunk_size, most),
             page_size=min(settings.page_size, settings.positions),
+            quantize=settings.quantize or ("int4" if config.four_bits else None),
         )
         if config.position_limit and settings.positions > config.position_limit:
             raise SettingsError(

@@ -17,6 +17,7 @@ from neuron_mixtral.backends.neuron import device as neuron
 from neuron_mixtral.backends.sim import SimDevice
 from neuron_mixtral.backends.weights import Shards, stream_shards
 from neuron_mixtral.batching.pages import PagePool, Pool
+from neuron_mixtral.checkpoint.tensors import Mapped
 from neuron_mixtral.compile.cache import Cache
 from neuron_mixtral.compile.neuronx_cc import Compiler
 from neuron_mixtral.core import forks, progress
@@ -25,6 +26,7 @@ from neuron_mixtral.core.options import Options
 from neuron_mixtral.core.step import Bucket, Runner
 from neuron_mixtral.errors import ArtifactError, SettingsError
 from neuron_mixtral.loading import artifact as artifacts
+from neuron_mixtral.loading import stored_forms
 from neuron_mixtral.loading.artifact import Artifact
 from neuron_mixtral.loading.graphs import build
 from neuron_mixtral.loading.source import resolve
@@ -49,7 +51,7 @@ class Loaded:
 
 def load(path: PathLike, options: Options) -> Loaded:
     backend = choice.choose_backend(options.backend)
-    torch_device = choice.choose_device(backend, options.device)
+    devices = choice.choose_devices(backend, options.device)
     source = resolve(path, options, backend)
     artifact, layout, compiler = source.artifact, Layout(source.config, source.settings), None
     if options.profile is not None and (artifact or backend == "torch"):
@@ -71,19 +73,24 @@ def load(path: PathLike, options: Options) -> Loaded:
         artifacts.verify_files(artifact)
     tokenizer = source.tokenizer()
     log.info("Loading with %s", layout.settings)
+    mapped = stored_forms.choose(layout, source.checkpoint, backend, devices[0])
     if backend != "neuron":
-        require_memory(layout, torch_device)
+        require_memory(layout, *devices, mapped=mapped)
     # This downloads and checks the files. They are read later, a tensor at a time.
     read = source.checkpoint.tensors().read if source.checkpoint else None
 
     pool: Pool
     if backend == "torch":
-        shards = stream_shards(layout, read) if read else _stored_shards(artifact)
+        shards = stream_shards(layout, read, mapped) if read else _stored_shards(artifact)
         if not read and artifact and artifact.format_version == 1:
             shards = format1.contracted_first(shards)
         pool = PagePool(layout.settings, layout.config.sliding_window)
-        exact = torch_runner(layout, shards, torch_device)
-        return Loaded(backend, layout, tokenizer, exact, pool, None, torch_device.type)
+        exact = (
+            _cpu_runner(layout, shards, mapped)
+            if mapped
+            else torch_runner(layout, shards, *devices)
+        )
+        return Loaded(backend, layout, tokenizer, exact, pool, None, devices[0].type)
 
     if artifact:
         graphs, picks, prices = artifact.graphs, artifact.picks, artifact.prices
@@ -117,13 +124,17 @@ def open_device(backend: str, ranks: int) -> Device:
     return neuron.NeuronDevice(ranks) if backend == "neuron" else SimDevice(ranks)
 
 
-def torch_runner(layout: Layout, shards: Shards, device: torch.device) -> Runner:
-    if device.type != "cpu":
-        return EagerRunner(layout, shards, device)
+def torch_runner(layout: Layout, shards: Shards, *devices: torch.device) -> Runner:
+    if devices[0].type != "cpu":
+        return EagerRunner(layout, shards, *devices)
+    return _cpu_runner(layout, shards, {})
+
+
+def _cpu_runner(layout: Layout, shards: Shards, mapped: Mapped) -> Runner:
     # Only this backend pays for Numba's import.
     from neuron_mixtral.backends.cpu.runner import CpuRunner
 
-    return CpuRunner(layout, shards)
+    return CpuRunner(layout, shards, mapped)
 
 
 def _require_runnable(artifact: Artifact) -> None:

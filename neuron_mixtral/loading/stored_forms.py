@@ -1,0 +1,56 @@
+"""Which of a checkpoint's weights stay as they are stored. It says which do not."""
+
+import logging
+
+import torch
+
+from neuron_mixtral.checkpoint.opening import Checkpoint
+from neuron_mixtral.checkpoint.tensors import Mapped
+from neuron_mixtral.model.codecs import Int4
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.model.weights import matrix_codecs
+
+log = logging.getLogger(__name__)
+
+
+def choose(
+    layout: Layout, checkpoint: Checkpoint | None, backend: str, device: torch.device
+) -> Mapped:
+    """The weights that are used where they lie in their files. Only the CPU's kernels can."""
+    if checkpoint is None:
+        return {}
+    can_map = backend == "torch" and device.type == "cpu" and not layout.settings.quantize
+    if not (blocks := checkpoint.blocks() if can_map else {}):
+        announce(layout, checkpoint)
+        return {}
+    from neuron_mixtral.backends.cpu.loading import mappable
+
+    mapped, expanded = mappable(layout, blocks)
+    if expanded:
+        kinds = {matrix.kind for matrices in expanded.values() for matrix in matrices}
+        log.warning(
+            "%d weights are expanded to %s: the CPU has no kernel for a type among %s",
+            *(len(expanded), layout.settings.dtype, ", ".join(sorted(kinds))),
+        )
+    return mapped
+
+
+def announce(layout: Layout, checkpoint: Checkpoint) -> None:
+    """For weights that are all read into `layout`."""
+    settings, stored = layout.settings, checkpoint.quantization
+    codecs = matrix_codecs(layout.config, settings)._asdict()
+    wider = ", ".join(k for k, v in codecs.items() if not isinstance(v, Int4) and k != "head")
+    if settings.quantize == "int4" and layout.config.four_bits:
+        if wider:
+            log.warning(
+                "These %s matrices are expanded to %s, since a rank's share of their inputs is "
+                "not whole groups of 32: %s",
+                *(stored, settings.dtype, wider),
+            )
+        return
+    if stored:
+        fate = "quantised again," if settings.quantize else "expanded"
+        target = settings.quantize or settings.dtype
+        log.warning("The checkpoint's %s weights are %s to %s", stored, fate, target)
+    if settings.quantize == "int4" and wider:
+        log.warning("These stay at 8 bits, as their inputs are not whole groups of 32: %s", wider)
