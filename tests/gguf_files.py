@@ -25,6 +25,9 @@ def random_blocks(kind, shape, spread=1e-3):
     return blocks.reshape(*shape[:-1], -1)
 
 
+_UNPAIRED = "qwen2", "qwen3", "qwen3_moe", "qwen2_moe", "olmoe"
+
+
 def through_gguf(weight, kind):
     return torch.from_numpy(gguf.dequantize(gguf.quantize(weight.float().numpy(), kind), kind))
 
@@ -45,12 +48,19 @@ def _tensors(folder, config, merged):
     stored = {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
     heads = {"q": config["num_attention_heads"], "k": config.get("num_key_value_heads")}
     for name, tensor in stored.items():
-        if (match := re.search(r"\.([qk])_proj", name)) and config["model_type"] != "qwen2":
+        if (match := re.search(r"\.([qk])_proj", name)) and config["model_type"] not in _UNPAIRED:
             yield name, pair_rows(tensor, heads[match[1]])
         elif name.endswith("input_linear.weight"):
             layer = name.split(".")[2]
             for role, half in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
                 yield f"blk.{layer}.ffn_{role}_exps.weight", half
+        elif match := re.search(r"\.mlp\.experts\.(\d+)\.", name):
+            if match[1] == "0":
+                experts = range(config.get("num_experts") or config["num_local_experts"])
+                stack = [stored[name.replace("experts.0", f"experts.{e}")] for e in experts]
+                yield name.replace("experts.0", "experts"), torch.stack(stack)
+        elif name.endswith("shared_expert_gate.weight"):
+            yield name, tensor[0]
         elif match := re.fullmatch(
             r"model\.layers\.(\d+)\..*\.experts\.(\d+)\.(w\d)\.weight", name
         ):
@@ -93,7 +103,7 @@ def write_gguf(folder, path, kind=Type.F32, merged=True, split=0, edit=None, kin
     """Convert the checkpoint in `folder`. Returns the first file's path."""
     config = json.loads((folder / "config.json").read_text())
     family = config["model_type"]
-    architecture = family if family in ("qwen2", "granitemoe") else "llama"
+    architecture = family.replace("_", "") if family in (*_UNPAIRED, "granitemoe") else "llama"
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
     writer.add_name(family)
     writer.add_file_type(
@@ -111,7 +121,11 @@ def write_gguf(folder, path, kind=Type.F32, merged=True, split=0, edit=None, kin
         "rope_dimension_count": head_dim,
         "layer_norm_rms_eps": config["rms_norm_eps"],
         "rope_freq_base": config.get("rope_parameters", config)["rope_theta"],
-        "expert_count": config.get("num_local_experts"),
+        "expert_count": config.get("num_local_experts") or config.get("num_experts"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
+        "key_length": config.get("head_dim"),
+        "clamp_kqv": config.get("clip_qkv"),
         "expert_used_count": config.get("num_experts_per_tok"),
         "attention_scale": config.get("attention_multiplier"),
         "embedding_scale": config.get("embedding_multiplier"),
@@ -120,6 +134,10 @@ def write_gguf(folder, path, kind=Type.F32, merged=True, split=0, edit=None, kin
     }.items():
         if value is not None:
             getattr(writer, f"add_{method}")(value)
+    if (rope := config.get("rope_parameters", {})).get("rope_type") == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     _add_tokenizer(writer, folder)
 
     [key] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]

@@ -44,6 +44,14 @@ SMALL = {
 }
 # Widths that are whole groups of 32, for weights in four bits.
 IN_GROUPS = {"intermediate_size": 96, "head_dim": 32, "num_local_experts": 4}
+_FEW_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3}
+SMALL_EXTRAS = {
+    "qwen3": {"head_dim": 24},
+    "qwen3_moe": _FEW_EXPERTS | {"moe_intermediate_size": 24},
+    "qwen2_moe": _FEW_EXPERTS
+    | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40},
+    "olmoe": _FEW_EXPERTS,
+}
 REAL_8X7B = {
     "model_type": "mixtral",
     "vocab_size": 32000,
@@ -63,6 +71,17 @@ REAL_8X22B = REAL_8X7B | {
     "intermediate_size": 16384,
     "num_hidden_layers": 56,
     "num_attention_heads": 48,
+}
+REAL_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
 }
 
 
@@ -98,7 +117,7 @@ class Saved:
 def random_model(folder, family="mixtral", seed=0, spread=0.15, **overrides):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(family, **{**SMALL, **overrides})
+    config = AutoConfig.for_model(family, **SMALL | SMALL_EXTRAS.get(family, {}) | overrides)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():  # far from the usual small start, so that every part changes the answer
@@ -112,7 +131,9 @@ def rounded_to_int8(saved):
     """The reference with its matrices rounded by torch's own per-channel quantiser."""
     reference = copy.deepcopy(saved.reference)
     for name, weight in reference.state_dict().items():
-        if weight.dim() > 1 and not name.endswith(("embed_tokens.weight", ".gate.weight")):
+        if weight.dim() > 1 and not name.endswith(
+            ("embed_tokens.weight", ".gate.weight", "_gate.weight")
+        ):
             rows = weight.view(-1, weight.shape[-1])
             scale, zero = rows.abs().amax(-1) / 127, torch.zeros(len(rows), dtype=torch.int32)
             rows.copy_(torch.fake_quantize_per_channel_affine(rows, scale, zero, 0, -127, 127))

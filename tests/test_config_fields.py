@@ -20,12 +20,15 @@ CLASSES = {
     "mistral": ["mistral", "ministral"],
     "llama": ["llama"],
     "qwen2": ["qwen2"],
-    "granitemoe": ["granitemoe"],
+    **{name: [name] for name in ("granitemoe", "qwen3", "qwen3_moe", "qwen2_moe", "olmoe")},
 }
 START = {
-    "mixtral": {"sliding_window": 6},
+    "mixtral": {"sliding_window": 6, "head_dim": 16},  # its YaRN fails with none
     "mistral": {"sliding_window": 6},
     "qwen2": {"sliding_window": 6, "use_sliding_window": True, "max_window_layers": 0},
+    "qwen3": {"sliding_window": 6, "use_sliding_window": True, "max_window_layers": 0},
+    "qwen3_moe": {"sliding_window": 6, "use_sliding_window": True},
+    "qwen2_moe": {"sliding_window": 6},
 }
 SHAPES = {
     "vocab_size": 223,
@@ -37,6 +40,11 @@ SHAPES = {
     "num_local_experts": 4,
     "num_experts": 4,
     "head_dim": 8,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+    "mlp_only_layers": [0],
+    "decoder_sparse_step": 2,
+    "qkv_bias": False,
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64}
@@ -55,11 +63,13 @@ VALUES = {
     "sliding_window": [None, 3],
     "max_window_layers": [1, 2],
     "rms_norm_eps": [0.5],
+    "clip_qkv": [0.5],
     "layer_types": [None, [FULL, FULL], [SLIDING, SLIDING], [FULL, SLIDING]],
     "rope_parameters": [
         {"rope_type": "default", "rope_theta": 50.0},
         {"rope_type": "dynamic", "rope_theta": 50.0, "factor": 2.0},
         {"rope_theta": 50.0, **LLAMA3},
+        {"rope_theta": 50.0, "rope_type": "yarn", "factor": 4.0},
         {FULL: {"rope_type": "default", "rope_theta": 50.0}},
     ],
 }
@@ -129,10 +139,13 @@ def test_every_field_is_honoured_or_refused_by_name(family, tmp_path):
     base, refused = models.random_model(tmp_path / "base", family, **start), set()
     for index, (key, value) in enumerate(changes(family)):
         source = base
+        if key == "head_dim" and family == "olmoe":  # its norms assume that heads fill the width
+            continue
         if key in SHAPES:
-            source = models.random_model(tmp_path / key, family, **start, **{key: value})
+            source = models.random_model(tmp_path / key, family, **start | {key: value})
         # Left as saved, these would hide the change, or contradict it.
-        dropped = "layer_types", "rope_parameters", *["num_local_experts"] * (key == "num_experts")
+        dropped = ["layer_types", "rope_parameters"]
+        dropped += ["num_experts", "num_local_experts"] * key.endswith("_experts")
         saved = models.edited_copy(source, tmp_path / str(index), dropped, **{key: value})
         names = [key, "'dynamic'"] if "rope" in key else [key]
         if not assert_honoured_or_refused(saved, names, answers):

@@ -18,7 +18,12 @@ TOKENS = 150
 
 
 @pytest.mark.parametrize(
-    "method", [*methods(TOKENS, 8, 2), Method("blocks", (2 * TOKENS + 8 * 3) // 4, 4)], ids=str
+    "method",
+    [
+        *methods(TOKENS, 8, 2),
+        *(Method("blocks", 8 + (2 * TOKENS - 1) // size, size) for size in (1, 4, 37, 149)),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("spread", [1.0, 1e-4], ids=["varied", "same-experts"])
 @torch.no_grad()

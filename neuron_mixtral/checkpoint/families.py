@@ -1,30 +1,68 @@
 """Each family's config.json, as transformers 4 or 5 writes it, read into a `ModelConfig`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
+from neuron_mixtral.checkpoint.config_rotary import read_rotary
+from neuron_mixtral.checkpoint.config_values import Raw, field
 from neuron_mixtral.checkpoint.schemes import read_scheme
 from neuron_mixtral.core import validation
-from neuron_mixtral.core.config import ModelConfig, RopeScaling
+from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
 
-Raw = Mapping[str, Any]
 
-# What transformers assumes for a key that is absent. It differs by family, and a wrong guess
-# would give wrong text silently.
-_DEFAULTS: dict[str, Raw] = {
-    "mixtral": {
-        "rope_theta": 1e6,
-        "rms_norm_eps": 1e-5,
-        "num_key_value_heads": 8,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-    },
-    "granitemoe": {"num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 1.0},
-    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
-    "llama": {},
-    "qwen2": {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
-    "qwen": {"seq_length": 8192, "use_dynamic_ntk": True, "use_logn_attn": True},
+class Family(NamedTuple):
+    # What transformers assumes for a key that is absent. It differs by family, and a wrong guess
+    # would give wrong text silently. A key that is here is also one that the family reads.
+    defaults: Raw
+    fixed: Raw = MappingProxyType({})  # fields of `ModelConfig`
+    # When sliding_window counts: "always", under "use_sliding_window", or "never".
+    window: str = "never"
+    thinks: bool = False  # whether a chat reply may open with reasoning in <think> tags
+
+
+_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN_MOE = {"norm_topk_prob": False, "decoder_sparse_step": 1, "sliding_window": 4096}
+FAMILIES = {
+    "mixtral": Family(
+        {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}
+        | {"num_local_experts": 8, "num_experts_per_tok": 2},
+        window="always",
+    ),
+    "granitemoe": Family(
+        {"num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 1.0}
+    ),
+    "mistral": Family({"sliding_window": 4096, "num_key_value_heads": 8}, window="always"),
+    "llama": Family({}),
+    "qwen2": Family(_QWEN, {"qkv_bias": True}, "use_sliding_window"),
+    "qwen": Family(
+        {"seq_length": 8192, "use_dynamic_ntk": True, "use_logn_attn": True}, {"qkv_bias": True}
+    ),
+    "qwen3": Family(_QWEN | {"head_dim": 128}, {"qk_norm": "head"}, "use_sliding_window", True),
+    "qwen3_moe": Family(
+        _QWEN_MOE
+        | {"num_key_value_heads": 4, "num_local_experts": 128, "num_experts_per_tok": 8}
+        | {"moe_intermediate_size": 768},
+        {"qk_norm": "head"},
+        "use_sliding_window",
+        thinks=True,
+    ),
+    "qwen2_moe": Family(
+        _QWEN_MOE
+        | {"num_key_value_heads": 16, "num_local_experts": 60, "num_experts_per_tok": 4}
+        | {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}
+        | {"qkv_bias": True, "max_window_layers": 28},
+        window="use_sliding_window",
+        thinks=True,
+    ),
+    "olmoe": Family(
+        {"rope_theta": 1e4, "rms_norm_eps": 1e-5, "num_local_experts": 64, "num_experts_per_tok": 8}
+        | {"norm_topk_prob": False, "clip_qkv": None},
+        {"qk_norm": "whole"},
+        thinks=True,
+    ),
 }
 # Our keys, and what the first Qwen has called them.
 _QWEN_KEYS = {
@@ -54,33 +92,34 @@ _NATIVE_KEYS = {
 
 def read_config(raw: Raw) -> ModelConfig:
     family = raw.get("model_type")
-    if not isinstance(family, str) or family not in _DEFAULTS:
+    if not isinstance(family, str) or family not in FAMILIES:
         raise CheckpointError(
             f"model_type {validation.brief(family)} is not supported; "
-            f"the supported ones are {', '.join(_DEFAULTS)}"
+            f"the supported ones are {', '.join(FAMILIES)}"
         )
     if family == "qwen":
         raw = {**raw, **{ours: raw[old] for ours, old in _QWEN_KEYS.items() if old in raw}}
-    if family == "mixtral" and "num_experts" in raw:  # transformers 5 takes this name too
+    if family != "granitemoe" and "num_experts" in raw:  # transformers 5 takes either name
         raw = {**raw, "num_local_experts": raw["num_experts"]}
-    raw = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, **_DEFAULTS[family], **raw}
+    reads = FAMILIES[family].defaults
+    raw = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, **reads, **raw}
     _refuse_unsupported(raw)
 
     def count(key: str, default: int | None = None) -> int:
-        return _field(raw, key, default, validation.integer, 1)
+        return field(raw, key, default, validation.integer, 1)
 
     def scalar(key: str) -> float:
-        return _field(raw, key, 1.0, validation.number, 1e-30)
+        return field(raw, key, 1.0, validation.number, 1e-30)
 
     hidden, heads = count("hidden_size"), count("num_attention_heads")
     head_dim = count("head_dim", hidden // heads)
-    is_sparse, is_granite = "num_local_experts" in _DEFAULTS[family], family == "granitemoe"
+    is_sparse, is_granite = "num_local_experts" in reads, family == "granitemoe"
     is_first_qwen = family == "qwen"
     rescales = is_first_qwen and (raw["use_dynamic_ntk"] or raw["use_logn_attn"])
-    theta, scaling = _rope(raw)
     scheme = read_scheme(raw)
-    pad_id = _field(raw, "pad_token_id", -1, validation.integer, -1)
-    return ModelConfig(
+    theta, scaling = read_rotary(raw)
+    pad_id = field(raw, "pad_token_id", -1, validation.integer, -1)
+    config = ModelConfig(
         family=family,
         vocab_size=count("vocab_size"),
         hidden_size=hidden,
@@ -91,9 +130,8 @@ def read_config(raw: Raw) -> ModelConfig:
         ffn_size=count("intermediate_size") // (2 if is_first_qwen else 1),  # it counts both halves
         experts=count("num_local_experts") if is_sparse else 1,
         experts_per_token=count("num_experts_per_tok") if is_sparse else 1,
-        norm_eps=_field(raw, "rms_norm_eps", None, validation.number, 0),
+        norm_eps=field(raw, "rms_norm_eps", None, validation.number, 0),
         sliding_window=count("sliding_window") if _has_window(raw) else None,
-        qkv_bias=family in ("qwen", "qwen2"),
         attention_scale=scalar("attention_multiplier") if is_granite else head_dim**-0.5,
         embedding_scale=scalar("embedding_multiplier") if is_granite else 1.0,
         residual_scale=scalar("residual_multiplier") if is_granite else 1.0,
@@ -101,12 +139,49 @@ def read_config(raw: Raw) -> ModelConfig:
         four_bits=scheme.four_bits if scheme else None,
         rope_theta=theta,
         rope_scaling=scaling,
-        tied_embeddings=_field(raw, "tie_word_embeddings", False, validation.boolean),
-        trained_positions=_field(raw, "max_position_embeddings", 0, validation.integer, 0) or None,
+        tied_embeddings=field(raw, "tie_word_embeddings", False, validation.boolean),
+        trained_positions=field(raw, "max_position_embeddings", 0, validation.integer, 0) or None,
         position_limit=count("seq_length") if rescales else None,
         eos_token_ids=eos_ids(raw),
         pad_token_id=pad_id if pad_id >= 0 else None,
     )
+    own = {name: read(raw) for key, (name, read) in _OWN_KEYS.items() if key in reads}
+    config = replace(config, **FAMILIES[family].fixed, **own)
+    return (
+        replace(config, dense_ffn_size=count("intermediate_size"))
+        if config.dense_layers
+        else config
+    )
+
+
+def _dense_layers(raw: Raw) -> tuple[int, ...]:
+    step, listed = _count(raw, "decoder_sparse_step"), raw.get("mlp_only_layers") or []
+    if not isinstance(listed, list):
+        raise CheckpointError(f"mlp_only_layers must be a list, not {validation.brief(listed)}")
+    layers = range(_count(raw, "num_hidden_layers"))
+    return tuple(index for index in layers if index in listed or (index + 1) % step)
+
+
+def _count(raw: Raw, key: str) -> int:
+    return field(raw, key, None, validation.integer, 1)
+
+
+def _flag(key: str) -> Callable[[Raw], bool]:
+    return lambda raw: field(raw, key, False, validation.boolean)
+
+
+# Keys that only some families read, each with its field of `ModelConfig`.
+_OWN_KEYS: dict[str, tuple[str, Callable[[Raw], Any]]] = {
+    "qkv_bias": ("qkv_bias", _flag("qkv_bias")),
+    "norm_topk_prob": ("normalizes_routing", _flag("norm_topk_prob")),
+    "clip_qkv": ("qkv_limit", lambda raw: field(raw, "clip_qkv", 0, validation.number, 0) or None),
+    "moe_intermediate_size": ("ffn_size", lambda raw: _count(raw, "moe_intermediate_size")),
+    "shared_expert_intermediate_size": (
+        "shared_ffn_size",
+        lambda raw: _count(raw, "shared_expert_intermediate_size"),
+    ),
+    "decoder_sparse_step": ("dense_layers", _dense_layers),
+}
 
 
 def read_native_config(params: Raw) -> ModelConfig:
@@ -137,35 +212,30 @@ def eos_ids(raw: Raw) -> tuple[int, ...]:
     return tuple(validation.integer(CheckpointError, "eos_token_id", id_, 0) for id_ in ids)
 
 
-def _field(raw: Raw, key: str, default: Any, rule: Callable[..., Any], *bounds: float) -> Any:
-    """A null value counts as absent."""
-    value = default if raw.get(key) is None else raw[key]
-    if value is None:
-        raise CheckpointError(f"the config has no {key}")
-    return rule(CheckpointError, f"the config's {key}", value, *bounds)
-
-
 def _has_window(raw: Raw) -> bool:
     family, kinds = raw["model_type"], raw.get("layer_types")
     is_set = raw.get("sliding_window") is not None
-    if family == "qwen2":
+    rule, by_layer = FAMILIES[family].window, "max_window_layers" in FAMILIES[family].defaults
+    if rule == "use_sliding_window":
         is_set = is_set and bool(raw.get("use_sliding_window"))
-    elif is_set and family not in ("mixtral", "mistral"):
+    elif is_set and rule == "never":
         _refuse_stray_window(raw)
         is_set = False
     if kinds is None:
-        if family != "qwen2" or not is_set:
+        if not (by_layer and is_set):
             return is_set
-        first = _field(raw, "max_window_layers", None, validation.integer, 0)
-        if 0 < first < _field(raw, "num_hidden_layers", None, validation.integer, 1):
+        first = field(raw, "max_window_layers", None, validation.integer, 0)
+        # Qwen2-MoE gives a window to every other layer before that one, and the rest from it on.
+        is_reversed = family == "qwen2_moe"
+        if first > 0 and (is_reversed or first < _count(raw, "num_hidden_layers")):
             raise CheckpointError(
                 "use_sliding_window on only some of the layers (max_window_layers) is not supported"
             )
-        return first == 0
-    # Mistral, which transformers then reads as Ministral, and Qwen2 obey the list. In the other
+        return first == 0 and not is_reversed
+    # Mistral, which transformers then reads as Ministral, and most Qwens obey the list. In other
     # families it has to agree with the window.
     allowed = {"sliding_attention": True} if is_set else {}
-    if not is_set or family != "mixtral":
+    if not is_set or family == "mistral" or by_layer:
         allowed["full_attention"] = False
     for kind, has_window in allowed.items():
         if isinstance(kinds, list) and kinds and all(each == kind for each in kinds):
@@ -178,8 +248,8 @@ def _has_window(raw: Raw) -> bool:
 
 def _refuse_stray_window(raw: Raw) -> None:
     """In a family with no window, transformers' cache obeys this key and its mask does not."""
-    window = _field(raw, "sliding_window", None, validation.integer, 0)
-    if 0 < window < _field(raw, "max_position_embeddings", 2048, validation.integer, 0):
+    window = field(raw, "sliding_window", None, validation.integer, 0)
+    if 0 < window < field(raw, "max_position_embeddings", 2048, validation.integer, 0):
         raise CheckpointError(
             f"the config's sliding_window is not supported for {raw['model_type']}; remove it, "
             "and use the sliding_window option if the model needs one"
@@ -208,46 +278,3 @@ def _refuse_unsupported(raw: Raw) -> None:
             raise CheckpointError(
                 f"the config's {key} = {validation.brief(raw[key])} is not supported"
             )
-
-
-def _rope(raw: Raw) -> tuple[float, RopeScaling | None]:
-    for key in ("rope_scaling", "rope_parameters"):
-        given = raw.get(key) or {}
-        if not isinstance(given, Mapping) or any(isinstance(v, Mapping) for v in given.values()):
-            raise CheckpointError(
-                f"the config's {key} must be one object for all layers, not "
-                f"{validation.brief(given)}"
-            )
-    parameters = raw.get("rope_parameters") or {}
-    nested = raw.get("rope_scaling") or parameters
-    _refuse_unsupported(nested)
-    rope = {"rope_theta": raw["rope_theta"], **nested}
-    if parameters.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
-        raise CheckpointError(
-            "the config has both rope_scaling and rope_parameters, and transformers would drop "
-            "the rope_theta of the second; put all of it in rope_parameters"
-        )
-    if raw.get(key := "original_max_position_embeddings") is not None:
-        rope[key] = raw[key]
-
-    def positive(key: str) -> float:
-        return _field(rope, key, None, validation.number, 1e-6)
-
-    kind = nested.get("rope_type") or nested.get("type") or "default"
-    if kind == "default":
-        scaling = None
-    elif kind == "linear":
-        scaling = RopeScaling(kind, positive("factor"))
-    elif kind == "llama3":
-        scaling = RopeScaling(
-            kind,
-            positive("factor"),
-            positive("low_freq_factor"),
-            positive("high_freq_factor"),
-            int(positive("original_max_position_embeddings")),
-        )
-    else:
-        raise CheckpointError(
-            f"rotary scaling {validation.brief(kind)} is not supported; linear and llama3 are"
-        )
-    return positive("rope_theta"), scaling

@@ -19,9 +19,10 @@ _TABLES = {
     "llama": names.GGUF_PAIRED,  # Mixtral and Mistral too
     "granitemoe": names.GGUF_PAIRED,
     "qwen2": names.GGUF,
-    "qwen": names.GGUF,
+    **dict.fromkeys(("qwen", "qwen3", "qwen3moe", "qwen2moe", "olmoe"), names.GGUF),
 }
 _DIVISORS = "rope_freqs.weight"  # Llama 3.1's rotary scaling
+_FAMILIES = {"qwen3moe": "qwen3_moe", "qwen2moe": "qwen2_moe"}  # where they are spelled otherwise
 # config.json's keys, and GGUF's under the architecture's name.
 _KEYS = {
     "hidden_size": "embedding_length",
@@ -39,6 +40,15 @@ _KEYS = {
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "clip_qkv": "attention.clamp_kqv",
+}
+_YARN_KEYS = {
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 
 
@@ -90,18 +100,21 @@ class GgufCheckpoint:
         # The file holds float32. Read as the decimal that was meant, a model has the same graphs
         # in every form.
         raw = {k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in raw.items()}
-        family = self._architecture
+        family = _FAMILIES.get(str(self._architecture), self._architecture)
         if family == "llama":
             family = "mixtral" if raw["num_local_experts"] else "mistral"
         factor = self._own("rope.scaling.factor") or self._own("rope.scale_linear")
         kind = self._own("rope.scaling.type") or "linear"
+        scaling = {ours: self._own(theirs) for ours, theirs in _YARN_KEYS.items()}
+        scaling |= {"type": kind, "factor": factor}
         shapes = self._reader.shapes
         return raw | {
             "model_type": family,
             "vocab_size": shapes.get("token_embd.weight", [None])[0],
             "tie_word_embeddings": "output.weight" not in shapes,
             "eos_token_id": self._vocabulary.end_ids(),
+            "norm_topk_prob": family == "qwen3_moe",  # llama.cpp fixes it by architecture
             "is_causal": self._own("attention.causal"),
             "rope_theta": self._own("rope.freq_base") or 1e4,
-            "rope_scaling": {"type": kind, "factor": factor} if factor and kind != "none" else None,
+            "rope_scaling": scaling if factor and kind != "none" else None,
         }

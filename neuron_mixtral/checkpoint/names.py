@@ -14,6 +14,9 @@ class Stored(NamedTuple):
 Names = dict[str, list[Stored]]
 
 
+_FFN = "gate", "up", "down"
+
+
 def _under(prefix: str, **roles: str | Stored | list[str | Stored]) -> Names:
     table: Names = {}
     for role, places in roles.items():
@@ -34,9 +37,13 @@ HUB = _under(
     q_bias="self_attn.q_proj.bias",
     k_bias="self_attn.k_proj.bias",
     v_bias="self_attn.v_proj.bias",
+    q_norm="self_attn.q_norm.weight",
+    k_norm="self_attn.k_norm.weight",
     out="self_attn.o_proj.weight",
     ffn_norm="post_attention_layernorm.weight",
-    # In order: classic Mixtral, transformers 5's fused Mixtral, Granite's two forms, dense.
+    shared_router="mlp.shared_expert_gate.weight",
+    **{f"shared_{role}": f"mlp.shared_expert.{role}_proj.weight" for role in _FFN},
+    # In order: classic Mixtral, transformers 5's fused form, Granite's two forms, Qwen, dense.
     router=[
         "block_sparse_moe.gate.weight",
         "mlp.gate.weight",
@@ -48,6 +55,7 @@ HUB = _under(
         Stored("mlp.experts.gate_up_proj", 0, 2),
         Stored("block_sparse_moe.input_linear.weight", 0, 2),
         Stored("block_sparse_moe.experts.gate_up_proj", 0, 2),
+        "mlp.experts.{expert}.gate_proj.weight",
         "mlp.gate_proj.weight",
     ],
     up=[
@@ -55,6 +63,7 @@ HUB = _under(
         Stored("mlp.experts.gate_up_proj", 1, 2),
         Stored("block_sparse_moe.input_linear.weight", 1, 2),
         Stored("block_sparse_moe.experts.gate_up_proj", 1, 2),
+        "mlp.experts.{expert}.up_proj.weight",
         "mlp.up_proj.weight",
     ],
     down=[
@@ -62,6 +71,7 @@ HUB = _under(
         "mlp.experts.down_proj",
         "block_sparse_moe.output_linear.weight",
         "block_sparse_moe.experts.down_proj",
+        "mlp.experts.{expert}.down_proj.weight",
         "mlp.down_proj.weight",
     ],
 )
@@ -118,9 +128,13 @@ GGUF = _under(
     attention_norm="attn_norm.weight",
     **_gguf_attention("weight"),
     **_gguf_attention("bias"),
+    q_norm="attn_q_norm.weight",
+    k_norm="attn_k_norm.weight",
     out="attn_output.weight",
     ffn_norm="ffn_norm.weight",
     router="ffn_gate_inp.weight",
+    shared_router="ffn_gate_inp_shexp.weight",
+    **{f"shared_{role}": f"ffn_{role}_shexp.weight" for role in _FFN},
     gate=[*_gguf_ffn("gate"), Stored("ffn_gate_up_exps.weight", 0, 2)],
     up=[*_gguf_ffn("up"), Stored("ffn_gate_up_exps.weight", 1, 2)],
     down=_gguf_ffn("down"),

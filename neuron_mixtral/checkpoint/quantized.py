@@ -38,7 +38,8 @@ class QuantizedTensors(Tensors):
             place.name
             for name, places in self._places.items()
             for place in places
-            if name.rpartition(".")[2] in matrices and place.name not in self._matrices
+            if name.rpartition(".")[2].removeprefix("shared_") in matrices
+            and place.name not in self._matrices
         ]
         if not self._matrices:
             raise CheckpointError(f"the config says {scheme.name}, but no tensor is stored so")
@@ -95,10 +96,11 @@ class QuantizedTensors(Tensors):
 
     def _pieces(self, name: str) -> Iterator[Tensor | Groups]:
         """Ranks divide the inputs of `down`, so its order is given to the outputs before it."""
-        stem, _, role = name.rpartition(".")
+        role = name.rpartition(".")[2].removeprefix("shared_")
         is_sorted = self._scheme.act_order and role in ("gate", "up", "down")
+        down = name.removesuffix(role) + "down"
         for expert, piece in enumerate(super()._pieces(name)):
-            order = self._order(self._places[f"{stem}.down"][expert].name) if is_sorted else None
+            order = self._order(self._places[down][expert].name) if is_sorted else None
             if order is None:
                 yield piece
             elif role != "down":

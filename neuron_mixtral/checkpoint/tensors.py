@@ -18,7 +18,6 @@ from neuron_mixtral.model.weights import checkpoint_shapes
 
 # Buffers that old checkpoints saved along with their weights, and one that GGUF's config is from.
 _NOT_WEIGHTS = ("rotary_emb.inv_freq", "attn.masked_bias", "rope_freqs.weight")
-_EXPERT_ROLES = ("gate", "up", "down")
 
 
 class BlockRows(NamedTuple):
@@ -115,7 +114,7 @@ class Tensors:
         option = option or options[0]
 
         shape, count = list(self._shapes[name]), 1
-        if role in _EXPERT_ROLES and ("{expert}" in option.name or self._config.experts == 1):
+        if len(shape) == 3 and ("{expert}" in option.name or shape[0] == 1):
             count = shape.pop(0)
         shape[max(0, len(shape) - 2)] *= option.parts
         places = [
@@ -134,7 +133,8 @@ class Tensors:
 
     def _check(self, name: str, shape: tuple[int, ...]) -> list[str]:
         """Gives the tensors of the file that store it."""
-        self._require(name, [shape], FLOATS)
+        # GGUF holds a matrix of one row as a vector.
+        self._require(name, [shape, shape[1:]] if shape[0] == 1 else [shape], FLOATS)
         return [name]
 
     def _require(self, name: str, shapes: list[tuple[int, ...]], dtypes: tuple[str, ...]) -> None:

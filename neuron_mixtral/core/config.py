@@ -8,12 +8,15 @@ from neuron_mixtral.errors import CheckpointError
 
 @dataclass(frozen=True)
 class RopeScaling:
-    kind: str  # "linear" | "llama3" | "divisors"
+    kind: str  # "linear" | "llama3" | "divisors" | "yarn"
     factor: float
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_positions: int = 8192
     divisors: tuple[float, ...] = ()  # of each frequency, as GGUF stores llama3's
+    # For "yarn", whose two frequency factors above are its beta_slow and beta_fast.
+    amplitude: float = 1.0
+    truncates: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ class ModelConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     four_bits: str | None = None  # "in order" or "act-order", if the checkpoint's weights are so
+    qk_norm: str | None = None  # over each "head" of the queries and keys, or over each "whole"
+    qkv_limit: float | None = None  # on the size of queries, keys and values
+    normalizes_routing: bool = True  # if not, chosen experts keep their share among all experts
+    shared_ffn_size: int = 0  # of an expert that every token passes through as well
+    dense_layers: tuple[int, ...] = ()  # in a model that otherwise has experts
+    dense_ffn_size: int = 0
 
     # The rest never reaches a graph. It is left out of `repr`, which keys the graph cache, so
     # that fine-tunes which differ only here share their graphs.
@@ -64,8 +73,8 @@ class ModelConfig:
         """The inverse of `dataclasses.asdict` after a trip through JSON."""
         scaling = stored["rope_scaling"] and RopeScaling(**stored["rope_scaling"])
         scaling = scaling and replace(scaling, divisors=tuple(scaling.divisors))
-        eos = tuple(stored["eos_token_ids"])
-        return cls(**{**stored, "rope_scaling": scaling, "eos_token_ids": eos})
+        tuples = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
+        return cls(**{**stored, **tuples, "rope_scaling": scaling})
 
     def graph_differences(self, other: "ModelConfig") -> list[str]:
         """Why graphs made for this model cannot run `other`; empty if they can."""

@@ -2,15 +2,18 @@
 
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.model.heads import adjust_heads
+from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.model.weights import Roles, Weights
 
 
 class Routing(NamedTuple):
     ids: Tensor  # [T, K] integers
-    weights: Tensor  # [T, K] float32; a token's weights sum to 1
+    weights: Tensor  # [T, K] float32
 
 
 class HeadOps(Protocol):
@@ -24,6 +27,8 @@ class HeadOps(Protocol):
 class Ops(HeadOps, Protocol):
     """The operations of one step. They know its rows and its pages; the decoder does not."""
 
+    layout: Layout
+
     def embed(self, table: Tensor) -> Tensor:
         """The step's tokens: [T, a share of H]."""
         ...
@@ -36,8 +41,8 @@ class Ops(HeadOps, Protocol):
         """The largest values in each row of x, and their indices. Ties go to the lower index."""
         ...
 
-    def experts(self, x: Tensor, routing: Routing | None, layer: Roles) -> Tensor:
-        """Each token through its experts, none dropped. A dense model has no routing."""
+    def experts(self, x: Tensor, routing: Routing | None, *stacks: Any) -> Tensor:
+        """Each token through its experts' gate, up and down. A dense layer has no routing."""
         ...
 
     def all_reduce(self, x: Tensor) -> Tensor: ...
@@ -49,12 +54,9 @@ def forward(config: ModelConfig, ops: Ops, weights: Weights) -> Tensor:
     x = _scaled(x, config.embedding_scale)  # [T, H]
     for index, layer in enumerate(weights.layers):
         qkv = ops.linear(ops.norm(x, layer["attention_norm"]), layer["qkv"])
-        if "qkv_bias" in layer:
-            qkv = qkv + layer["qkv_bias"]
-        attended = ops.linear(ops.attend(index, qkv), layer["out"])
+        attended = ops.linear(ops.attend(index, adjust_heads(ops, qkv, layer)), layer["out"])
         x = x.add(ops.all_reduce(attended), alpha=config.residual_scale)
-        normed = ops.norm(x, layer["ffn_norm"])
-        mixed = ops.experts(normed, route(config, ops, normed, layer), layer)
+        mixed = feed_forward(config, ops, ops.norm(x, layer["ffn_norm"]), layer)
         x = x.add(ops.all_reduce(mixed), alpha=config.residual_scale)
     return x
 
@@ -67,11 +69,26 @@ def head(config: ModelConfig, ops: HeadOps, weights: Weights, x: Tensor) -> Tens
     return _scaled(logits.float(), config.logit_scale)
 
 
+def feed_forward(config: ModelConfig, ops: Ops, x: Tensor, layer: Roles) -> Tensor:
+    mixed = ops.experts(x, route(config, ops, x, layer), layer["gate"], layer["up"], layer["down"])
+    if "shared_router" not in layer:
+        return mixed
+    shared = ops.experts(x, None, layer["shared_gate"], layer["shared_up"], layer["shared_down"])
+    # A sigmoid, as the softmax of two: that rounds alike on a CPU whatever the batch.
+    logit = ops.linear(x.float(), layer["shared_router"])
+    share = torch.cat([logit, torch.zeros_like(logit)], dim=1).softmax(-1)[:, :1]
+    return mixed + share.to(x.dtype) * shared
+
+
 def route(config: ModelConfig, ops: Ops, x: Tensor, layer: Roles) -> Routing | None:
     """In float32, as a near-tie decides which expert runs."""
     if "router" not in layer:
         return None
-    logits, ids = ops.top_k(ops.linear(x.float(), layer["router"]), config.experts_per_token)
+    logits = ops.linear(x.float(), layer["router"])
+    if not config.normalizes_routing:
+        weights, ids = ops.top_k(logits.softmax(-1), config.experts_per_token)
+        return Routing(ids, weights)
+    logits, ids = ops.top_k(logits, config.experts_per_token)
     return Routing(ids, logits.softmax(-1))
 
 

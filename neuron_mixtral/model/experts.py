@@ -38,8 +38,8 @@ def methods(tokens: int, experts: int, per_token: int) -> list[Method]:
     return [
         Method("all", experts, tokens),
         Method("chosen", pairs, 1),
-        # In the worst case every expert's last block holds a single token.
-        *(Method("blocks", (pairs + experts * (size - 1)) // size, size) for size in BLOCK_SIZES),
+        # Each expert has a block of its own. It needs a spare one only after it has filled one.
+        *(Method("blocks", experts + (pairs - 1) // n, n) for n in BLOCK_SIZES if n < tokens),
     ]
 
 
@@ -93,26 +93,33 @@ def mix_experts(
         inputs = x[:, None].expand(tokens, per_token, hidden).reshape(-1, 1, hidden)
         outputs = one_at_a_time(inputs, ids)
     else:
-        places, block_experts = _group(ids, experts, method.products, method.tokens)
+        size = method.tokens
+        places, spare_experts = _group(routing.ids, experts, method.products - experts, size)
         owners = int_range(tokens, x)[:, None].expand(tokens, per_token).reshape(-1)
         # A place that no pair takes reads token 0, and its result is never collected.
-        sources = primitives.scatter(ids.new_zeros(method.products * method.tokens), places, owners)
-        inputs = x.index_select(0, sources).reshape(method.products, method.tokens, hidden)
-        outputs = one_at_a_time(inputs, block_experts).index_select(0, places)
+        sources = primitives.scatter(ids.new_zeros(method.products * size), places, owners)
+        inputs = x.index_select(0, sources).reshape(method.products, size, hidden)
+        # The experts' own blocks are one product, with no index that is known only at run time.
+        own = stacks.swiglu(inputs[:experts]).reshape(-1, hidden)
+        spare = one_at_a_time(inputs[experts:], spare_experts)
+        outputs = torch.cat([own, spare]).index_select(0, places)
     outputs = outputs.reshape(tokens, per_token, hidden).float()
     return (outputs * routing.weights[:, :, None]).sum(1).to(x.dtype)
 
 
-def _group(ids: Tensor, experts: int, blocks: int, size: int) -> tuple[Tensor, Tensor]:
-    """Give each pair a place in a block of its own expert: places [T K], and experts [blocks]."""
-    picked = (ids[:, None] == int_range(experts, ids)).float()  # [T K, E]
-    arrivals = _running_sum(picked)  # counts, which float32 holds exactly
-    block_starts = int_range(blocks, ids).float()[:, None] * size  # [blocks, 1]
-    reserved = (block_starts < arrivals[-1:]).float().sum(0) * size  # [E], in whole blocks
+def _group(ids: Tensor, experts: int, spares: int, size: int) -> tuple[Tensor, Tensor]:
+    """Give each pair of ids [T, K] a place in a block of its expert. Block e is expert e's, and the
+    spare blocks follow. Gives the places [T K], and each spare block's expert."""
+    picked = (ids[:, :, None] == int_range(experts, ids)).float()  # [T, K, E]
+    before = _running_sum(picked.amax(1)) - 1  # [T, E]; counts, which float32 holds exactly
+    spare_starts = int_range(spares, ids).float()[:, None] * size  # [spares, 1]
+    reserved = (spare_starts + size <= before[-1:]).float().sum(0) * size  # [E], in whole blocks
     ends = _running_sum(reserved)
-    places = (picked * (ends - reserved + arrivals - 1)).sum(-1)
-    block_experts = (block_starts >= ends).float().sum(-1).clamp(max=experts - 1)
-    return places.to(torch.int32), block_experts.to(torch.int32)
+    own = int_range(experts, ids).float() * size + before
+    spare = (experts - 1) * size + ends - reserved + before
+    places = (picked * torch.where(before < size, own, spare)[:, None]).sum(-1)
+    spare_experts = (spare_starts >= ends).float().sum(-1).clamp(max=experts - 1)
+    return places.reshape(-1).to(torch.int32), spare_experts.to(torch.int32)
 
 
 def _running_sum(x: Tensor) -> Tensor:

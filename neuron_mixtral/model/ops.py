@@ -22,7 +22,7 @@ from neuron_mixtral.model.decoder import Routing, forward, head
 from neuron_mixtral.model.experts import Method, Stacks, joined, mix_experts, top_k
 from neuron_mixtral.model.rotary import rotate
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.model.weights import Roles, Weights
+from neuron_mixtral.model.weights import Weights
 
 
 class Inputs(NamedTuple):
@@ -155,8 +155,8 @@ class StaticOps(PlainOps):
     def top_k(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return top_k(x, count)
 
-    def experts(self, x: Tensor, routing: Routing | None, layer: Roles) -> Tensor:
-        stacks = Stacks(layer["gate"], layer["up"], layer["down"])
+    def experts(self, x: Tensor, routing: Routing | None, *matrices: Matrix) -> Tensor:
+        stacks = Stacks(*matrices)
         if routing is None:
             return stacks.swiglu(x[None])[0]
         return self.routed(x, routing, stacks)

@@ -9,24 +9,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.core.config import ModelConfig, RopeScaling
 
 
 def rotary_table(config: ModelConfig, positions: int) -> Tensor:
     """[positions, D] in float32: the cosines of the D/2 angles, then their sines."""
     exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
     frequencies = 1.0 / config.rope_theta**exponents
+    amplitude = 1.0
     if scaling := config.rope_scaling:
         kept: Tensor | float = 0.0  # how much of each frequency is left unscaled
         if scaling.kind == "llama3":
             turns = frequencies * scaling.original_positions / (2 * math.pi)
             span = scaling.high_freq_factor - scaling.low_freq_factor
             kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+        elif scaling.kind == "yarn":
+            kept = _yarn_kept(config, scaling)
+        amplitude = scaling.amplitude
         if scaling.divisors:
             frequencies = frequencies / torch.tensor(scaling.divisors)
         frequencies = frequencies * kept + frequencies / scaling.factor * (1 - kept)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+    return torch.cat([angles.cos(), angles.sin()], dim=-1) * amplitude
+
+
+def _yarn_kept(config: ModelConfig, scaling: RopeScaling) -> Tensor:
+    """From 1 for pairs that turn often within the original length, to 0 for those that do not."""
+
+    def pair_with(turns: float) -> float:
+        wavelength = scaling.original_positions / (2 * math.pi * turns)
+        return config.head_dim / 2 * math.log(wavelength, config.rope_theta)
+
+    fast, slow = pair_with(scaling.high_freq_factor), pair_with(scaling.low_freq_factor)
+    if scaling.truncates:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, config.head_dim - 1)
+    return 1 - ((torch.arange(config.head_dim // 2) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
 
 
 def turn(low: Any, high: Any, cos: Any, sin: Any) -> tuple[Any, Any]:

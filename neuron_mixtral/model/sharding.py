@@ -6,7 +6,6 @@ zeros, which add nothing to the all-reduce that follows.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import get_args
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.graph import ITEM_BYTES, TensorSpec
 from neuron_mixtral.core.settings import Settings, ceil_div
 from neuron_mixtral.model.codecs import Part
-from neuron_mixtral.model.weights import Along, Weight, matrix_codecs, weight_table
+from neuron_mixtral.model.weights import Weight, matrix_codecs, weight_table
 
 TILE = 128  # a tensor engine multiplies squares of this size
 _MOST_TILE_PADDING = 0.02  # of an expert's width: padding costs memory, and every step reads it
@@ -45,10 +44,9 @@ class Layout:
     def heads(self) -> int:
         return self.kv_heads * ceil_div(self.config.heads // self.config.kv_heads, self.kv_copies)
 
-    @property
-    def ffn_size(self) -> int:
+    def ffn_share(self, width: int) -> int:
         """Whole tiles where that adds little, and otherwise whole groups, or aligned rows."""
-        share = ceil_div(self.config.ffn_size, self.ranks)
+        share = ceil_div(width, self.ranks)
         tiled = ceil_div(share, TILE) * TILE
         if self.ranks == 1:
             return share
@@ -109,14 +107,11 @@ class Layout:
 
     def share(self, name: str) -> tuple[int, ...]:
         """The shape of one rank's share of a weight, in the weight's own order of axes."""
-        shape, split = list(self.table[name].shape), self.table[name].split
-        if split:
-            shape[split.axis] = self._shares[split.along]
-        return tuple(shape)
-
-    @cached_property
-    def _shares(self) -> dict[str, int]:
-        return {along: sum(size for _, size in self._spans(along, 0)) for along in get_args(Along)}
+        weight = self.table[name]
+        if not weight.split:
+            return weight.shape
+        axis, size = weight.split.axis, sum(size for _, size in self._spans(weight, 0))
+        return (*weight.shape[:axis], size, *weight.shape[axis + 1 :])
 
     def shard(self, weight: Weight, part: Part, whole: Tensor, rank: int) -> Tensor:
         """One rank's share of what a codec encoded, with its axes as stored. It may be a view."""
@@ -126,13 +121,14 @@ class Layout:
             step = part.step if weight.split.axis == len(weight.shape) - 1 else 1
             pieces = [
                 _padded(whole, axis, start and start // step, size // step)
-                for start, size in self._spans(weight.split.along, rank)
+                for start, size in self._spans(weight, rank)
             ]
             whole = torch.cat(pieces, axis) if len(pieces) > 1 else pieces[0]
         return whole.permute(*map(present.index, part.axes))
 
-    def _spans(self, along: str, rank: int) -> list[Span]:
-        config = self.config
+    def _spans(self, weight: Weight, rank: int) -> list[Span]:
+        assert weight.split
+        config, (axis, along) = self.config, weight.split
         if along in ("qkv", "heads", "kv"):
             heads, kv = self._rank_heads(rank)
             heads = kv if along == "kv" else heads
@@ -141,11 +137,8 @@ class Layout:
                 heads += [None if head is None else first + head for head in kv]
             size = config.head_dim
             return [(None if head is None else head * size, size) for head in heads]
-        size = {
-            "ffn": self.ffn_size,
-            "vocab": ceil_div(config.vocab_size, self.ranks),
-            "hidden": ceil_div(config.hidden_size, self.ranks),
-        }[along]
+        length = weight.shape[axis]
+        size = self.ffn_share(length) if along == "ffn" else ceil_div(length, self.ranks)
         return [(rank * size, size)]
 
     def _rank_heads(self, rank: int) -> tuple[list[int | None], list[int | None]]:

@@ -49,7 +49,8 @@ def matrix_codecs(config: ModelConfig, settings: Settings) -> MatrixCodecs:
         is_divided = settings.tp_degree > 1 or config.heads * config.head_dim % GROUP
         whole_heads = not is_divided or (whole_heads and not codec.has_order)
     whole_hidden = config.hidden_size % GROUP == 0
-    whole_experts = whole_hidden and config.ffn_size % GROUP == 0
+    widths = config.ffn_size, config.shared_ffn_size, config.dense_ffn_size
+    whole_experts = whole_hidden and not any(width % GROUP for width in widths)
     return MatrixCodecs(
         qkv=codec if whole_hidden else wider,
         out=codec if whole_heads else wider,
@@ -61,21 +62,14 @@ def matrix_codecs(config: ModelConfig, settings: Settings) -> MatrixCodecs:
 
 def weight_table(config: ModelConfig, settings: Settings) -> dict[str, Weight]:
     """In loading order."""
-    hidden, ffn, experts, vocab = (
-        config.hidden_size,
-        config.ffn_size,
-        config.experts,
-        config.vocab_size,
-    )
+    hidden, vocab = config.hidden_size, config.vocab_size
     widths = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
     widths = {role: heads * config.head_dim for role, heads in widths.items()}
     qkv = sum(widths.values())
     plain, codecs = Plain(settings.dtype), matrix_codecs(config, settings)
-    expert = partial(Weight, reads="experts")
 
-    def layer(prefix: str) -> dict[str, Weight]:
+    def attention(prefix: str) -> dict[str, Weight]:
         projections = {prefix + role: (width, hidden) for role, width in widths.items()}
-        biases = {f"{prefix}{role}_bias": (width,) for role, width in widths.items()}
         joined = {"qkv": Weight((qkv, hidden), Split(0, "qkv"), codecs.qkv, projections)}
         apart = {  # where each has its own order of inputs
             role: Weight((width, hidden), Split(0, "heads" if role == "q" else "kv"), codecs.qkv)
@@ -84,16 +78,36 @@ def weight_table(config: ModelConfig, settings: Settings) -> dict[str, Weight]:
         roles = {
             "attention_norm": Weight((hidden,), None, plain),
             **(apart if isinstance(codecs.qkv, Int4) and codecs.qkv.has_order else joined),
-            "qkv_bias": Weight((qkv,), Split(0, "qkv"), plain, biases),
-            "out": Weight((hidden, widths["q"]), Split(1, "heads"), codecs.out),
-            "ffn_norm": Weight((hidden,), None, plain),
-            "router": Weight((experts, hidden), None, Plain("float32", True)),
-            "gate": expert((experts, ffn, hidden), Split(1, "ffn"), codecs.gate),
-            "up": expert((experts, ffn, hidden), Split(1, "ffn"), codecs.gate),
-            "down": expert((experts, hidden, ffn), Split(2, "ffn"), codecs.down),
         }
-        present = {"qkv_bias": config.qkv_bias, "router": experts > 1}
-        return {prefix + role: each for role, each in roles.items() if present.get(role, True)}
+        if config.qkv_bias:
+            biases = {f"{prefix}{role}_bias": (width,) for role, width in widths.items()}
+            roles["qkv_bias"] = Weight((qkv,), Split(0, "qkv"), plain, biases)
+        if config.qk_norm == "head":
+            roles |= dict.fromkeys(("q_norm", "k_norm"), Weight((config.head_dim,), None, plain))
+        elif config.qk_norm == "whole":
+            roles["q_norm"] = Weight((widths["q"],), Split(0, "heads"), plain)
+            roles["k_norm"] = Weight((widths["k"],), Split(0, "kv"), plain)
+        return roles | {"out": Weight((hidden, widths["q"]), Split(1, "heads"), codecs.out)}
+
+    def stacks(count: int, width: int, prefix: str = "") -> dict[str, Weight]:
+        """A dense layer is a stack of one."""
+        stack = partial(Weight, reads="experts" if count > 1 else "all")
+        return {
+            f"{prefix}gate": stack((count, width, hidden), Split(1, "ffn"), codecs.gate),
+            f"{prefix}up": stack((count, width, hidden), Split(1, "ffn"), codecs.gate),
+            f"{prefix}down": stack((count, hidden, width), Split(2, "ffn"), codecs.down),
+        }
+
+    def feed_forward(index: int) -> dict[str, Weight]:
+        roles = {"ffn_norm": Weight((hidden,), None, plain)}
+        if index in config.dense_layers:
+            return roles | stacks(1, config.dense_ffn_size)
+        if config.experts > 1:
+            roles["router"] = Weight((config.experts, hidden), None, Plain("float32", True))
+        if config.shared_ffn_size:
+            roles["shared_router"] = Weight((1, hidden), None, Plain("float32", True))
+            roles |= stacks(1, config.shared_ffn_size, "shared_")
+        return roles | stacks(config.experts, config.ffn_size)
 
     table = {
         "rotary": Weight((settings.positions, config.head_dim), None, Plain("float32"), {}, "rows"),
@@ -102,7 +116,8 @@ def weight_table(config: ModelConfig, settings: Settings) -> dict[str, Weight]:
         "norm": Weight((hidden,), None, plain),
     }
     for index in range(config.layers):
-        table |= layer(f"layers.{index}.")
+        prefix = f"layers.{index}."
+        table |= {prefix + k: v for k, v in (attention(prefix) | feed_forward(index)).items()}
     return table
 
 

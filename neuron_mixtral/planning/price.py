@@ -94,6 +94,8 @@ def step_work(layout: Layout, bucket: Bucket) -> Work:
     if (ranks := layout.ranks) > 1:
         hidden = bucket.tokens * item * config.hidden_size
         collectives[Collective("all-reduce", hidden, ranks)] += 2 * config.layers
+        if config.qk_norm == "whole":
+            collectives[Collective("all-reduce", bucket.tokens * 2 * 4, ranks)] += config.layers
         for rows, share in (
             (bucket.tokens, layout.share("embedding")[1]),
             (bucket.rows, layout.share("head")[0]),

@@ -105,6 +105,7 @@ def shape_of(layout: Layout) -> dict[str, Any]:
     """What a measurement holds for: all that shapes a layer's graph, and the precision."""
     config, settings = layout.config, layout.settings
     shape = {each.name: getattr(config, each.name) for each in fields(config) if each.repr}
+    shape["dense_layers"] = list(config.dense_layers)  # as JSON gives it back
     return shape | {"dtype": settings.dtype, "quantize": settings.quantize}
 
 

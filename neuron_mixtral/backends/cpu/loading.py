@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,7 @@ def mappable(layout: Layout, blocks: Mapped) -> tuple[Mapped, Mapped]:
     for name, weight in layout.table.items():
         sources = [blocks.get(source, []) for source in sources_of(name, weight)]
         matrices = [matrix for source in sources for matrix in source]
-        unit = name.rpartition(".")[0] if weight.reads == "experts" else name
+        unit = re.sub("(gate|up|down)$", "", name)
         units.setdefault(unit, {})[name] = matrices
         has_kernels = weight.codec.is_matrix and all(each.kind in FORMATS for each in matrices)
         if not (sources and all(sources) and (has_kernels or name == "embedding")):
@@ -70,7 +71,7 @@ def load_weights(layout: Layout, shards: Shards, mapped: Mapped) -> Weights:
         fills |= {name + suffix: fill for suffix, fill in own.items()}
     for name, matrices in mapped.items():
         # A router's near-ties decide which experts run, so its inputs are never rounded.
-        exact = is_exact or name.endswith(".router")
+        exact = is_exact or name.endswith("router")
         held[name] = BlockTable(*matrices) if name == "embedding" else in_place(matrices, exact)
 
     def load_next() -> bool:

@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,6 @@ from neuron_mixtral.core.settings import ceil_div
 from neuron_mixtral.core.step import Row, Step
 from neuron_mixtral.model.decoder import Routing, forward, head
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.model.weights import Roles
 from neuron_mixtral.model.window import window_start
 
 
@@ -37,6 +37,7 @@ def _compute(work: Callable[[], Tensor]) -> Tensor:
 
 class CpuRunner(ExactRunner):
     def __init__(self, layout: Layout, shards: Shards, mapped: Mapped | None = None) -> None:
+        self.layout = layout
         self.config, self.page_size = layout.config, layout.settings.page_size
         self.weights = load_weights(layout, shards, mapped or {})
         self.rotary = self.weights.model["rotary"].numpy()
@@ -64,7 +65,7 @@ class KernelOps:
     """`decoder.Ops` for one step, whose rows lie end to end in the T tokens."""
 
     def __init__(self, runner: CpuRunner, rows: list[Row]) -> None:
-        self.runner, self.config = runner, runner.config
+        self.runner, self.layout, self.config = runner, runner.layout, runner.config
         self.addresses = found = Addresses(rows, runner.page_size)
         self.rotary = runner.rotary[found.positions]
         oldest = window_start(found.positions, self.config.sliding_window)
@@ -101,10 +102,11 @@ class KernelOps:
         values, indices = kernels.top_k(x.numpy(), count)
         return torch.from_numpy(values), torch.from_numpy(indices)
 
-    def experts(self, x: Tensor, routing: Routing | None, layer: Roles) -> Tensor:
+    def experts(self, x: Tensor, routing: Routing | None, *stacks: Any) -> Tensor:
+        gate, up, down = stacks
         ids, weights = routing or (torch.zeros(len(x), 1, dtype=torch.long), torch.ones(len(x), 1))
-        routed = x.numpy(), ids.numpy(), weights.numpy(), self.config.experts
-        return torch.from_numpy(layer["gate"].mix_experts(routed, layer["up"], layer["down"]))
+        routed = x.numpy(), ids.numpy(), weights.numpy(), self.config.experts if routing else 1
+        return torch.from_numpy(gate.mix_experts(routed, up, down))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x

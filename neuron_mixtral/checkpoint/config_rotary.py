@@ -1,0 +1,78 @@
+"""A config's rotary embedding: its base, and any scaling."""
+
+import math
+from collections.abc import Mapping
+
+from neuron_mixtral.checkpoint.config_values import Raw, field
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.config import RopeScaling
+from neuron_mixtral.errors import CheckpointError
+
+
+def read_rotary(raw: Raw) -> tuple[float, RopeScaling | None]:
+    for key in ("rope_scaling", "rope_parameters"):
+        given = raw.get(key) or {}
+        if not isinstance(given, Mapping) or any(isinstance(v, Mapping) for v in given.values()):
+            raise CheckpointError(
+                f"the config's {key} must be one object for all layers, not "
+                f"{validation.brief(given)}"
+            )
+    parameters = raw.get("rope_parameters") or {}
+    nested = raw.get("rope_scaling") or parameters
+    if nested.get("partial_rotary_factor") not in (None, 1):
+        raise CheckpointError("a partial_rotary_factor other than 1 is not supported")
+    rope = {"rope_theta": raw["rope_theta"], **nested}
+    if parameters.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
+        raise CheckpointError(
+            "the config has both rope_scaling and rope_parameters, and transformers would drop "
+            "the rope_theta of the second; put all of it in rope_parameters"
+        )
+    if raw.get(key := "original_max_position_embeddings") is not None:
+        rope[key] = raw[key]
+
+    def positive(key: str) -> float:
+        return field(rope, key, None, validation.number, 1e-6)
+
+    kind = nested.get("rope_type") or nested.get("type") or "default"
+    if kind == "default":
+        scaling = None
+    elif kind == "linear":
+        scaling = RopeScaling(kind, positive("factor"))
+    elif kind == "llama3":
+        scaling = RopeScaling(
+            kind,
+            positive("factor"),
+            positive("low_freq_factor"),
+            positive("high_freq_factor"),
+            int(positive("original_max_position_embeddings")),
+        )
+    elif kind == "yarn":
+        scaling = _yarn(rope, field(raw, "max_position_embeddings", 2048, validation.integer, 1))
+    else:
+        raise CheckpointError(
+            f"rotary scaling {validation.brief(kind)} is not supported; linear, llama3 and yarn are"
+        )
+    return positive("rope_theta"), scaling
+
+
+def _yarn(rope: Raw, positions: int) -> RopeScaling:
+    def number(key: str, default: float) -> float:
+        return field(rope, key, default, validation.number, 0)
+
+    original = int(number("original_max_position_embeddings", positions)) or positions
+    factor = number("factor", positions / original) or 1.0
+
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * math.log(max(factor, 1))
+
+    rates = number("mscale", 0), number("mscale_all_dim", 0)
+    amplitude = growth(rates[0]) / growth(rates[1]) if all(rates) else growth(1)
+    return RopeScaling(
+        "yarn",
+        factor,
+        number("beta_slow", 0) or 1.0,
+        number("beta_fast", 0) or 32.0,
+        original,
+        number("attention_factor", amplitude),
+        field(rope, "truncate", True, validation.boolean),
+    )
