@@ -197,7 +197,8 @@ class PagePool:
         return best
 
     def _hash(self, sequence: Sequence, pages: int) -> None:
-        names, size, salt = sequence.page_names, self.page_size, sequence.params.cache_salt
+        names, size = sequence.page_names, self.page_size
+        salt = sequence.params.cache_salt, sequence.params.adapter
         for index in range(len(names), pages):
             parent = names[-1] if names else _digest(ascii(salt).encode(), b"salt")
             tokens = array("i", sequence.tokens[index * size : (index + 1) * size])

@@ -15,6 +15,7 @@ from operator import attrgetter
 from types import MappingProxyType
 from typing import NamedTuple
 
+from neuron_mixtral.batching.adapter_places import AdapterPlaces
 from neuron_mixtral.batching.admission import Admission
 from neuron_mixtral.batching.lanes import Choice, Graphs, Prompt
 from neuron_mixtral.batching.pages import Pool
@@ -57,7 +58,7 @@ class Scheduler:
         prices: Mapping[Bucket, float] | None,  # None where the backend runs exact shapes
     ) -> None:
         self.admission, self.pool, self.seats = admission, pool, settings.max_running
-        self.counters = Counters()
+        self.counters, self.adapters = Counters(), AdapterPlaces(settings.max_adapters)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue with O(1) removal
         self.seated: list[Sequence] = []  # with no pages yet. Both lists are in order of arrival
         self.running: list[Sequence] = []
@@ -80,6 +81,7 @@ class Scheduler:
         if sequence.finished:
             return
         sequence.finished = True
+        self.adapters.release(sequence)
         if sequence in self.waiting:
             del self.waiting[sequence]
         elif sequence.admitted_at is None:
@@ -165,7 +167,8 @@ class Scheduler:
         end = start + count
         pages = sequence.pages[: ceil_div(end, self.pool.page_size) - sequence.first_page]
         tokens = sequence.tokens[start:end] or [PENDING]
-        return Row(sequence.id, start, tokens, pages, sequence.first_page, sequence.draw(end))
+        first, draw = sequence.first_page, sequence.draw(end)
+        return Row(sequence.id, start, tokens, pages, first, draw, False, sequence.placed)
 
     def _drafting_row(self, sequence: Sequence, drafts: list[int]) -> Row:
         """With those of the drafts that free pages have room for."""
@@ -194,7 +197,13 @@ class Scheduler:
         # Half the sequences that will outgrow their pages get one kept back, or the newcomer would
         # be preempted at once.
         spare = sum(s.num_covered < s.max_tokens - 1 for s in self.running) // 2
+        is_place_awaited = False
         for sequence in list(self.seated):
+            if sequence.adapter and not sequence.placed:
+                # Behind one that waits for a place, none is taken, so that one will come free.
+                is_place_awaited = is_place_awaited or not self.adapters.take(sequence)
+                if is_place_awaited:
+                    continue
             is_oldest = not self.running or sequence.id < self.running[0].id
             if sequence.num_awaited:  # preempted with a token on its way
                 break

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 
+from neuron_mixtral.core.adapter import Adapter, Placed
 from neuron_mixtral.core.completion import FinishReason
 from neuron_mixtral.core.sampling_params import SamplingParams, sampling_temperature
 from neuron_mixtral.core.step import Draw
@@ -18,6 +19,7 @@ class Sequence:
         params: SamplingParams,
         endings: Mapping[int, FinishReason],
         max_length: int,
+        adapter: Adapter | None = None,
     ) -> None:
         self.params = params
         self.tokens = list(prompt)
@@ -31,6 +33,8 @@ class Sequence:
         self.id = 0  # in order of arrival
         self.admitted_at: int | None = None  # the step that gave it pages, while it has them
         self.finished = False
+        self.adapter = adapter
+        self.placed: Placed | None = None  # once its adapter has a place
 
         # The pool keeps these.
         self.pages: tuple[int, ...] = ()

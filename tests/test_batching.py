@@ -94,7 +94,9 @@ class HashDevice:
         assert len({row.id for row in step.rows}) == len(step.rows)
         if not self.shape.speculate:
             assert sum(len(row.tokens) for row in step.prompts) <= self.shape.chunk_size
-        inputs = unpack(torch.from_numpy(packing.pack_step(step, bucket, self.shape)), bucket, size)
+        inputs = unpack(
+            torch.from_numpy(packing.pack_step(step, bucket, self.shape)), bucket, self.shape
+        )
         fresh = list(zip(inputs.positions.tolist(), inputs.tokens.tolist(), strict=True))
         firsts = packing.token_places(step, bucket, packing.places(step, bucket, self.shape))
         seen = partial(self._seen, inputs, bucket.decode.batch, fresh, self.cells[:])

@@ -41,14 +41,6 @@ def test_a_single_file_wins_over_the_shards_of_an_earlier_save(sharded, tmp_path
     assert [name for name in uploaded if "safetensors" in name] == ["model.safetensors"]
 
 
-@pytest.mark.parametrize("has_base", [True, False])
-def test_an_adapter_is_refused(mixtral, tmp_path, has_base):
-    if has_base:
-        shutil.copytree(mixtral.path, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "holds an adapter" in commands.run("generate", tmp_path, "Hi").error()
-
-
 def test_a_gguf_adapter_is_refused(mixtral, tmp_path):
     path = write_gguf(mixtral.path, tmp_path / "m.gguf", edit=lambda w: w.add_type("adapter"))
     assert "is an adapter" in commands.run("generate", path, "Hi").error()

@@ -38,7 +38,7 @@ def test_no_method_drops_a_token(mixtral, method, spread):
     logits, ids = top_k(x @ read("layers.0.router").T, 2)
     routing = Routing(ids, logits.softmax(-1))
     assert len(routing.ids.unique()) == (8 if spread == 1 else 2)
-    mixed = mix_experts(x, routing, stacks, method, LocalPrimitives())
+    mixed = mix_experts(x, torch.full([TOKENS], -1), routing, stacks, method, LocalPrimitives())
     torch.testing.assert_close(mixed, expected.reshape(mixed.shape), atol=1e-4, rtol=1e-4)
 
 

@@ -124,6 +124,19 @@ def test_only_more_than_20_alternatives_read_logits_back(mixtral, monkeypatch):
     assert [list(top) for top in few.top_logprobs] == expected[:, :20].tolist()
 
 
+def always_drafting(monkeypatch, drafter):
+    """A tiny model's steps are too cheap for drafts to pay, so here they are taken to be free."""
+
+    def trusting(most, prices, page_size):
+        class Free:
+            def offers(self, *load):
+                return (offer._replace(price=1) for offer in prices.offers(*load))
+
+        return Speculation(most, Free(), page_size, drafter)
+
+    monkeypatch.setattr(sessions, "Speculation", trusting)
+
+
 VARIED = [
     SamplingParams(max_new_tokens=20, logprobs=True),
     SamplingParams(max_new_tokens=17, temperature=0.9, top_p=0.9, seed=1, top_logprobs=2),
@@ -158,16 +171,7 @@ def test_speculation_gives_the_very_tokens_of_plain_decoding(
             guesses = [(token + (position % 5 == 0)) % 211 for position, token in known]
             return Draft(guesses[len(text) :][:most], 12)
 
-    def trusting(most, prices, page_size):
-        """A tiny model's steps are too cheap for drafts to pay, so these are taken to be free."""
-
-        class Free:
-            def offers(self, *load):
-                return (offer._replace(price=1) for offer in prices.offers(*load))
-
-        return Speculation(most, Free(), page_size, Oracle)
-
-    monkeypatch.setattr(sessions, "Speculation", trusting)
+    always_drafting(monkeypatch, Oracle)
     with load(saved, backend, speculate=3, **SCARCE) as model:
         drafted, stats = answers(model), model.stats()
     assert [each.token_ids for each in drafted] == [each.token_ids for each in plain]

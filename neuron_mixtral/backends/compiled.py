@@ -1,5 +1,6 @@
 """Runs steps through compiled graphs. `neuron` and `sim` share all of this."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -10,10 +11,12 @@ from neuron_mixtral.backends import packing, pick_program
 from neuron_mixtral.backends.device import Device
 from neuron_mixtral.backends.picking import DevicePicker, HostPicker, Picker
 from neuron_mixtral.backends.program import FEEDS, FETCHES
+from neuron_mixtral.backends.residents import Residents
 from neuron_mixtral.backends.weights import Read, Shards, stream_shards, to_numpy
 from neuron_mixtral.core import progress
 from neuron_mixtral.core.graph import Graph, TensorSpec
 from neuron_mixtral.core.step import PENDING, Bucket, Query, Row, Sampled, Step
+from neuron_mixtral.model.adapters import SUFFIXES, table_specs
 from neuron_mixtral.model.sharding import Layout
 
 # The tensors that are neither weights nor state. "rows" is format 1's name for "step".
@@ -45,6 +48,10 @@ class Wire(Protocol):
         """A step with no rows, which touches only scratch cells."""
         ...
 
+    def residents(self, device: Device) -> Residents | None:
+        """None where no places are reserved for adapters."""
+        ...
+
 
 class PagedWire:
     """Format 2, and so the graphs that are lowered now."""
@@ -69,6 +76,17 @@ class PagedWire:
 
     def idle(self, bucket: Bucket) -> Packed:
         return self.pack(Step([], [], bucket))
+
+    def residents(self, device: Device) -> Residents | None:
+        places, specs = self._layout.settings.max_adapters, table_specs(self._layout)
+
+        def write(name: str, place: int, shard: Callable[[int], Tensor]) -> None:
+            """A stack has the place once for each expert."""
+            count = math.prod(specs[name].shape[:-2])
+            indices = range(place, count * places, places)
+            device.write_parts(name, indices, lambda rank: to_numpy(shard(rank)).reshape(count, -1))
+
+        return Residents(self._layout, write) if places else None
 
 
 class _Running:
@@ -123,7 +141,7 @@ class CompiledRunner:
         picks: Mapping[int, Graph] | None = None,  # by their rows
     ) -> None:
         self.overlaps = device.overlaps
-        self._wire, self._device = wire, device
+        self._wire, self._device, self._residents = wire, device, wire.residents(device)
         self._buffers: dict[str, dict[str, str]] = {}
         self._allocated: set[str] = set()
 
@@ -152,6 +170,8 @@ class CompiledRunner:
         sources = np.array([last.places[id_] for id_ in pending], int)
         # The device is idle from the end of this wait, so all that can come before it does.
         packed.first_tokens[targets] = last.tokens()[sources]
+        if self._residents:
+            self._residents.bring_in(rows)
         running.start()
         self._latest = running
         return running.results
@@ -183,7 +203,7 @@ class CompiledRunner:
                 "-".join([name, *map(str, spec.shape)]) if is_transfer else name
             )
             if buffer not in self._allocated:
-                is_state = name in graph.outputs and not is_transfer
+                is_state = (name in graph.outputs and not is_transfer) or name.endswith(SUFFIXES)
                 self._device.allocate(buffer, spec, zeroed=is_state)  # a mask does not remove a NaN
                 self._allocated.add(buffer)
         self._device.load(graph, buffers)

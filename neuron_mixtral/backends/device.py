@@ -24,8 +24,11 @@ class Device(Protocol):
         """Fill a buffer on each rank with `shard(rank)`."""
         ...
 
-    def write_row(self, buffer: str, row: int, array: np.ndarray) -> None:
-        """One entry along the first axis, on every rank. No graph may be running."""
+    def write_parts(
+        self, buffer: str, indices: Sequence[int], parts: Callable[[int], np.ndarray]
+    ) -> None:
+        """See the buffer as equal parts, and put each of `parts(rank)` at its index among them.
+        No graph may be running."""
         ...
 
     def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:

@@ -12,8 +12,10 @@ from neuron_mixtral.backends import packing
 from neuron_mixtral.backends.exact import ExactRunner
 from neuron_mixtral.backends.placement import place
 from neuron_mixtral.backends.program import unpack
+from neuron_mixtral.backends.residents import Residents, in_tensors
 from neuron_mixtral.backends.weights import Shards
 from neuron_mixtral.core.step import Step
+from neuron_mixtral.model.adapters import table_specs
 from neuron_mixtral.model.decoder import Routing, forward
 from neuron_mixtral.model.experts import Method, Stacks
 from neuron_mixtral.model.ops import LocalPrimitives, StaticOps
@@ -28,7 +30,7 @@ class SparseOps(StaticOps):
         for expert in routing.ids.unique().tolist():
             tokens, choices = torch.where(routing.ids == expert)
             own = Stacks(*(stack.select(itemgetter(expert)) for stack in stacks))
-            outputs = own.swiglu(x[tokens]).float()
+            outputs = own.swiglu(x[tokens], self.adapters.to(x.device)[tokens]).float()
             mixed.index_add_(0, tokens, outputs * routing.weights[tokens, choices, None])
         return mixed.to(x.dtype)
 
@@ -53,21 +55,23 @@ class EagerRunner(ExactRunner):
     def __init__(self, layout: Layout, shards: Shards, *devices: torch.device) -> None:
         self._layout, homes = layout, place(layout, devices)
         tensors = {name: shard(0).to(homes[name], copy=True) for name, shard in shards}
-        for name, (shape, dtype) in layout.cache_specs().items():
+        for name, (shape, dtype) in (layout.cache_specs() | table_specs(layout)).items():
             tensors[name] = torch.zeros(shape, dtype=getattr(torch, dtype), device=homes[name])
         self._tensors = {
             device: tensors | {"rotary": tensors["rotary"].to(device)} for device in devices
         }
+        self._residents = Residents(layout, in_tensors(tensors))
 
     @torch.no_grad()
     def _forward(self, step: Step) -> tuple[Tensor, list[int]]:
         config, settings = self._layout.config, self._layout.settings
+        self._residents.bring_in(step.rows)
         bucket = packing.exact_bucket(step, settings.page_size)
         packed = torch.from_numpy(packing.pack_step(step, bucket, settings))
         method, (first, *others) = Method("all", config.experts, bucket.tokens), self._tensors
 
         def arguments(device: torch.device) -> tuple[Any, ...]:
-            inputs = unpack(packed.to(device), bucket, settings.page_size)
+            inputs = unpack(packed.to(device), bucket, settings)
             return self._layout, LocalPrimitives(), self._tensors[device], inputs, method
 
         self._ops = ops = SpreadOps(*arguments(first))

@@ -77,6 +77,9 @@ class RingWire:
     def idle(self, bucket: Bucket) -> Packed:
         return self._packed([], bucket)
 
+    def residents(self, device: object) -> None:
+        """Its graphs have no places for adapters."""
+
     def _packed(self, rows: list[Row], bucket: Bucket) -> Packed:
         batch, width, _ = bucket.main_lane
         # A graph with a row for every slot reads row i from slot i.

@@ -28,6 +28,9 @@ class Addresses:
         self.page_bounds = np.cumsum([0, *(len(row.pages) for row in rows)])
 
         self.owners, self.positions = _numbered(self.token_bounds, self.starts)
+        self.adapters = column(row.adapter.place if row.adapter else -1 for row in rows)[
+            self.owners
+        ]
         # Added to a page's number in its sequence, this gives its entry in `pages`.
         self.page_shifts = self.page_bounds[:-1] - self.first_pages
         number, within = np.divmod(self.positions, page_size)
@@ -68,14 +71,16 @@ def token_places(step: Step, bucket: Bucket, places: list[int]) -> list[int]:
 
 def pack_step(step: Step, bucket: Bucket, settings: Settings) -> np.ndarray:
     size = settings.page_size
-    packed = np.zeros(sum(field_sizes(bucket, size)), np.int32)
-    inputs: Any = unpack(packed, bucket, size)
-    inputs.cells[:], inputs.owners[:] = settings.pages * size, -1
+    packed = np.zeros(sum(field_sizes(bucket, settings)), np.int32)
+    inputs: Any = unpack(packed, bucket, settings)
+    inputs.cells[:], inputs.owners[:], inputs.adapters[:] = settings.pages * size, -1, -1
 
     def fill(found: Addresses, at: Any, pages: Any, is_decoding: bool) -> None:
         """`at` is where the tokens go. A decoding row's place is its token's."""
         inputs.tokens[at], inputs.positions[at] = found.tokens, found.positions
         inputs.cells[at] = found.cells
+        if settings.max_adapters:
+            inputs.adapters[at] = found.adapters
         owners, numbers = _numbered(found.page_bounds, found.first_pages)
         counts = np.minimum(found.starts[owners] - numbers * size, size)
         listed = counts > (-1 if is_decoding else 0)  # a prompt's other pages are only written

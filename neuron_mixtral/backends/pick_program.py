@@ -47,8 +47,9 @@ def pick_programs(layout: Layout) -> list["PickProgram"]:
     settings = layout.settings
     most = min(_MANY_ROWS, max(settings.max_running, settings.chunk_size))
     sizes = [_FEW_ROWS, most] if most > 4 * _FEW_ROWS else [most]
-    own = without_choices(layout).settings  # and it reads no page
+    own = without_choices(layout).settings  # and it reads no page or adapter
     own = replace(own, cache_tokens=Settings.cache_tokens, page_size=Settings.page_size)
+    own = replace(own, max_adapters=0, adapter_rank=0, adapter_targets=())
     shared = settings.max_running, kept_tokens(settings)
     return [PickProgram(Layout(layout.config, own), rows, *shared) for rows in sizes]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.model.adapters import table_specs
 from neuron_mixtral.model.sharding import Layout
 
 
@@ -20,4 +21,5 @@ def place(layout: Layout, devices: Sequence[torch.device]) -> dict[str, torch.de
             return devices[int(rest[0]) * len(devices) // layers]
         return devices[-1 if first in ("norm", "head") else 0]
 
-    return {name: home(name) for name in layout.weight_specs() | layout.cache_specs()}
+    names = layout.weight_specs() | layout.cache_specs() | table_specs(layout)
+    return {name: home(name) for name in names}

@@ -9,6 +9,7 @@ from torch import Tensor
 from neuron_mixtral.core.graph import Primitives, TensorSpec
 from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.core.step import Bucket, Draw
+from neuron_mixtral.model.adapters import table_specs
 from neuron_mixtral.model.attention import Pages, int_range
 from neuron_mixtral.model.experts import Method
 from neuron_mixtral.model.ops import Inputs, StaticOps
@@ -18,20 +19,22 @@ from neuron_mixtral.model.sharding import Layout
 FEEDS, FETCHES = ("step", "draws"), ("tokens", "logprobs")  # what crosses at every step
 
 
-def field_sizes(bucket: Bucket, page_size: int) -> list[int]:
+def field_sizes(bucket: Bucket, settings: Settings) -> list[int]:
     """Each transfer has a fixed cost, so all of `Inputs` lie end to end in the tensor "step"."""
-    pages = [lane.context // page_size for lane in bucket for _ in Pages._fields]
-    return [*[bucket.tokens] * 3, bucket.prompt.width, bucket.prompt.batch, *pages]
+    pages = [lane.context // settings.page_size for lane in bucket for _ in Pages._fields]
+    adapters = bucket.tokens if settings.max_adapters else 0
+    return [*[bucket.tokens] * 3, bucket.prompt.width, bucket.prompt.batch, *pages, adapters]
 
 
-def unpack(packed: Any, bucket: Bucket, page_size: int) -> Inputs:
+def unpack(packed: Any, bucket: Bucket, settings: Settings) -> Inputs:
     """Views of a tensor's fields, or of an array's."""
     fields, at = [], 0
-    for size in field_sizes(bucket, page_size):
+    for size in field_sizes(bucket, settings):
         fields.append(packed[at : at + size])
         at += size
     tokens, positions, cells, owners, last = fields[:5]
-    return Inputs(tokens, positions, cells, owners, last, Pages(*fields[5:9]), Pages(*fields[9:]))
+    lanes = Pages(*fields[5:9]), Pages(*fields[9:13])
+    return Inputs(tokens, positions, cells, owners, last, *lanes, fields[13])
 
 
 def without_choices(layout: Layout) -> Layout:
@@ -73,14 +76,14 @@ class StepProgram:
         return self.layout.ranks
 
     def inputs(self) -> dict[str, TensorSpec]:
-        size = sum(field_sizes(self.bucket, self.layout.settings.page_size))
+        size = sum(field_sizes(self.bucket, self.layout.settings))
         draws = self.bucket.rows, len(Draw._fields)
         feeds = {"step": TensorSpec((size,), "int32"), "draws": TensorSpec(draws, "float32")}
         state = hidden_spec(self.layout, self.kept) | self.layout.cache_specs()
-        return feeds | state | self.layout.weight_specs()
+        return feeds | state | self.layout.weight_specs() | table_specs(self.layout)
 
     def __call__(self, primitives: Primitives, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        inputs = unpack(tensors["step"], self.bucket, self.layout.settings.page_size)
+        inputs = unpack(tensors["step"], self.bucket, self.layout.settings)
         ops = StaticOps(self.layout, primitives, tensors, inputs, self.method)
         hidden, logits = ops.run()
         laid_out = Logits(logits)

@@ -59,10 +59,15 @@ class SimDevice:
         parts = [self._jax.device_put(np.array(shard(r)), d) for r, d in enumerate(self._devices)]
         self._store(buffer, parts)
 
-    def write_row(self, buffer: str, row: int, array: np.ndarray) -> None:
-        whole = self._first_rank(buffer).copy()
-        whole[row] = array
-        self._write_everywhere(buffer, whole)
+    def write_parts(
+        self, buffer: str, indices: Sequence[int], parts: Callable[[int], np.ndarray]
+    ) -> None:
+        def changed(rank: int) -> np.ndarray:
+            whole, new = np.array(self._arrays[buffer].addressable_data(rank)), parts(rank)
+            whole.reshape(-1, *new.shape[1:])[list(indices)] = new
+            return whole
+
+        self.write(buffer, changed)
 
     def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:
         data = graph.hlo.read_bytes()  # now, as the file may be pruned before it is needed

@@ -62,7 +62,9 @@ class GgufCheckpoint:
                 f"the supported ones are {', '.join(_TABLES)}"
             )
         if self._reader.metadata.get("general.type") == "adapter":
-            raise CheckpointError(f"{path} is an adapter, not a model; adapters are not supported")
+            raise CheckpointError(
+                f"{path} is an adapter, not a model; only PEFT's adapters are supported"
+            )
         self._vocabulary = GgufVocabulary(self._reader.metadata)
         self.config = families.read_config(self._raw_config())
         if _DIVISORS in self._reader.shapes:

@@ -5,13 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from neuron_mixtral.checkpoint import families, generation, names, tokenizer_files
+from neuron_mixtral.checkpoint import (
+    adapter_config,
+    adapters,
+    families,
+    generation,
+    names,
+    tokenizer_files,
+)
 from neuron_mixtral.checkpoint.gguf_files import part_names
 from neuron_mixtral.checkpoint.gguf_model import GgufCheckpoint
 from neuron_mixtral.checkpoint.location import QUANTIZER_FILES, Location
+from neuron_mixtral.checkpoint.merged import MergedCheckpoint
 from neuron_mixtral.checkpoint.quantized import QuantizedTensors
 from neuron_mixtral.checkpoint.schemes import read_scheme
-from neuron_mixtral.checkpoint.tensors import Mapped, Tensors
+from neuron_mixtral.checkpoint.tensors import Mapped, Readable, Tensors
 from neuron_mixtral.checkpoint.torch_files import BinReader, SafetensorsReader, weight_files
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.errors import CheckpointError
@@ -34,7 +42,7 @@ class Checkpoint(Protocol):
 
     def tokenizer(self) -> Tokenizer | None: ...
 
-    def tensors(self) -> Tensors: ...
+    def tensors(self) -> Readable: ...
 
     def blocks(self) -> Mapped: ...
 
@@ -46,12 +54,30 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
         if location.file.suffix in (".safetensors", ".bin", ".pth", ".json"):
             raise CheckpointError(f"pass the checkpoint's folder, {folder}, not a file in it")
         return GgufCheckpoint(location, location.file)
-    if (folder / "adapter_config.json").exists():
-        raise CheckpointError(
-            f"{location.name} holds an adapter (adapter_config.json), and adapters are not "
-            "supported. Merge it into its base with PEFT's merge_and_unload, or move it away to "
-            "run the base alone."
-        )
+    if (folder / adapters.CONFIG).exists():
+        return MergedCheckpoint(location, _base_of(location))
+    return _open_folder(location)
+
+
+def _base_of(adapter: Location) -> Checkpoint:
+    """As in transformers, a model in the same folder wins over the one that the adapter names."""
+    raw = read_object(adapter.folder / adapters.CONFIG)
+    adapter_config.check(raw)
+    if (adapter.folder / "config.json").exists() or any(adapter.folder.glob("*.gguf")):
+        return _open_folder(adapter)
+    name, revision = raw.get("base_model_name_or_path"), raw.get("revision")
+    if not (name and isinstance(name, str)):
+        raise CheckpointError(f"the adapter in {adapter.name} has no base_model_name_or_path")
+    if adapter.on_hub and os.path.exists(name):
+        raise CheckpointError(f"the adapter in {adapter.name} names a local path as its base")
+    try:
+        return _open_folder(Location(name, revision if isinstance(revision, str) else None))
+    except CheckpointError as fault:
+        raise CheckpointError(f"cannot open the base of {adapter.name}: {fault}") from fault
+
+
+def _open_folder(location: Location) -> Checkpoint:
+    folder = location.folder
     models = sorted({part for path in folder.glob("*.gguf") for part in part_names(path)[:1]})
     has_config = (folder / "config.json").exists() or (folder / "params.json").exists()
     # Repositories of GGUF files often have a config.json as well, for the hub's listing.

@@ -49,6 +49,14 @@ class Reader(Protocol):
     def read(self, name: str) -> Tensor: ...
 
 
+class Readable(Protocol):
+    """A checkpoint's weights."""
+
+    files: list[Path]
+
+    def read(self, name: str) -> Tensor | Groups: ...
+
+
 class Tensors:
     def __init__(self, config: ModelConfig, reader: Reader, names: Names) -> None:
         self.files = reader.files

@@ -26,9 +26,9 @@ class OptionFlags:
 
     def options(self) -> Options:
         values: dict[str, Any] = {
-            name: integer_list(name, value) if ABOUT[name].flag_type is list else value
+            name: _PARSERS.get(ABOUT[name].flag_type, lambda _, same: same)(name, value)
             for name, value in vars(self).items()
-            if value is not None
+            if value not in (None, [])
         }
         return Options(**values)
 
@@ -39,6 +39,9 @@ def flags_for(wanted: Callable[[str, About], bool]) -> type:
         if wanted(option.name, about := ABOUT[option.name]):
             kind, shown = (str, "N,...") if about.flag_type is list else (about.flag_type, None)
             hint: Any = Annotated[kind | None, Option(help=about.help, metavar=shown)]
+            if about.flag_type is dict:  # repeated, so its flag is in the singular
+                flag = Option(f"--{option.name[:-1]}", help=about.help, metavar="NAME=SOURCE")
+                hint = Annotated[list[str] | None, flag]
             flags.append((option.name, hint, option.default))
     return make_dataclass("Flags", flags, bases=(OptionFlags,), frozen=True)
 
@@ -52,6 +55,21 @@ def integer_list(name: str, text: str) -> list[int]:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise SettingsError(f"{name} must be integers with commas between, not {text!r}") from None
+
+
+def named_sources(name: str, pairs: list[str]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for pair in pairs:
+        key, is_paired, source = pair.partition("=")
+        if not is_paired or key in sources:
+            raise SettingsError(
+                f"--{name[:-1]} takes NAME=SOURCE, with each name once, not {pair!r}"
+            )
+        sources[key] = source
+    return sources
+
+
+_PARSERS: dict[type, Callable[[str, Any], Any]] = {list: integer_list, dict: named_sources}
 
 
 def flag_groups(**groups: type) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -67,7 +67,7 @@ def serve(
                 f"{source} is not a compiled folder, and compiling could take an hour. Run "
                 "`neuron-mixtral compile` first, or pass --allow-compile."
             )
-        return Session(source, replace(options, backend=backend))
+        return Session(source, replace(options, backend=backend), skips_bad_adapters=True)
 
     from neuron_mixtral.serving import server
 

@@ -5,6 +5,8 @@ all derived from the fields of `Options`.
 """
 
 import logging
+import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -12,6 +14,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from neuron_mixtral.core import validation
+from neuron_mixtral.core.adapter import TARGETS
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.files import PathLike
 from neuron_mixtral.core.settings import DEFAULT_MAX_LENGTH, DTYPES, MAX_RANKS, Settings
@@ -27,7 +30,7 @@ class About(NamedTuple):
 
     help: str
     check: Check | None = None
-    flag_type: type = str  # `list` stands for integers with commas between
+    flag_type: type = str  # `list` stands for integers with commas between, `dict` for NAME=SOURCE
     only_to_run: bool = False  # so `compile` and `plan` have no such flag
     variables: str = ""  # what other serving containers call it, with spaces between
     spellings: Mapping[str, str] = MappingProxyType({})  # of their values; "" is our default
@@ -53,6 +56,26 @@ def _sizes(low: int, high: int) -> Check:
         return tuple(sorted({_integer(low, high)(name, each) for each in values}))
 
     return check
+
+
+def _adapters(name: str, value: Any) -> dict[str, PathLike]:
+    if not isinstance(value, Mapping):
+        raise SettingsError(f"{name} must map names to sources, not {validation.brief(value)}")
+    for key, source in value.items():
+        if not (isinstance(key, str) and re.fullmatch(r"\w[\w.:/-]{0,127}", key, re.ASCII)):
+            raise SettingsError(
+                f"an adapter's name must be letters, digits and _.:/-, not {validation.brief(key)}"
+            )
+        if not (source and isinstance(source, str | os.PathLike)):
+            raise SettingsError(f"adapter {key} needs a hub id or a path")
+    return dict(value)
+
+
+def _targets(name: str, value: Any) -> tuple[str, ...]:
+    given = value.split(",") if isinstance(value, str) else value
+    if not (given and isinstance(given, list | tuple)):
+        raise SettingsError(f"{name} must list some of {', '.join(TARGETS)}")
+    return tuple(sorted({_one_of(TARGETS)(name, each) for each in given}))
 
 
 def _dtype(name: str, value: Any) -> str:
@@ -177,6 +200,30 @@ class Options:
             "The most tokens to draft from a request's own text in a step. [default: 0]",
             _integer(0, 32),
             int,
+        )
+    )
+    adapters: Mapping[str, PathLike] | None = _option(
+        About("A LoRA adapter that requests may name; may be repeated.", _adapters, dict)
+    )
+    max_adapters: int | None = _option(
+        About(
+            "Adapters that can run at once; more take turns. [default: those given, up to 8]",
+            _integer(1, 64),
+            int,
+        )
+    )
+    adapter_rank: int | None = _option(
+        About(
+            "The highest rank of an adapter. [default: of those given, or 16]",
+            _integer(1, 512),
+            int,
+        )
+    )
+    adapter_targets: str | Sequence[str] | None = _option(
+        About(
+            "Any of attention, experts and router, with commas. [default: of those given, or "
+            "attention]",
+            _targets,
         )
     )
 

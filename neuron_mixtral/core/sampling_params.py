@@ -38,6 +38,7 @@ class SamplingParams:
     prompt_logprobs: bool = False
     json_schema: Any = None  # a mapping, JSON text or a pydantic model. See docs/tools.md
     regex: str | None = None  # the whole answer matches it
+    adapter: str | None = None  # a name among the model's `adapters`
 
     def __post_init__(self) -> None:
         def check(name: str, rule: Callable[..., Any], *bounds: float) -> None:
@@ -63,6 +64,8 @@ class SamplingParams:
         check("logprobs", validation.boolean)
         check("prompt_logprobs", validation.boolean)
         check("top_logprobs", validation.integer, 0, MAX_TOP_LOGPROBS)
+        if self.adapter is not None:
+            check("adapter", validation.text)
         if self.cache_salt is not None:
             check("cache_salt", validation.text)
         for name, rule in ("json_schema", schemas.checked_schema), ("regex", schemas.checked_regex):

@@ -24,6 +24,10 @@ class Settings:
     page_size: int = 32
     experts: str = "routed"  # or "all", which finds no weight by a run-time index
     speculate: int = 0  # the most drafts a row
+    # What is reserved for adapters: places, the rank of each, and `adapter.TARGETS`.
+    max_adapters: int = 0
+    adapter_rank: int = 0
+    adapter_targets: tuple[str, ...] = ()
 
     @property
     def max_running(self) -> int:
@@ -57,7 +61,7 @@ class Settings:
         return replace(self, cache_tokens=pages * self.page_size)
 
     def __str__(self) -> str:
-        return ", ".join(f"{k} {self.show(v)}" for k, v in asdict(self).items() if v is not None)
+        return ", ".join(f"{k} {self.show(v)}" for k, v in asdict(self).items() if v)
 
     @staticmethod
     def show(value: object) -> str:

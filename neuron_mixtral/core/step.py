@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from neuron_mixtral.core.adapter import Placed
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -75,6 +77,7 @@ class Row(NamedTuple):
     first_page: int = 0  # how many of the sequence's pages come before those, behind its window
     draw: Draw = Draw()
     wants_logits: bool = False
+    adapter: Placed | None = None
 
 
 class Step(NamedTuple):

@@ -87,6 +87,7 @@ class Engine:
         scheduler, pool = self.scheduler, self.scheduler.pool
         return {
             **vars(scheduler.counters),
+            "adapter_loads": scheduler.adapters.loads,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting) + len(scheduler.seated),
             "pages": pool.count,

@@ -1,7 +1,7 @@
 """Turns what a caller passes into requests, refusing bad input before any work starts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.engine.request import Request
 from neuron_mixtral.engine.structure import Structures, require_compatible, structure_name
 from neuron_mixtral.errors import RequestError
+from neuron_mixtral.loading.adapters import Adapters
 from neuron_mixtral.text.stream import Detokenizer
 from neuron_mixtral.text.tokenizer import Tokenizer
 from neuron_mixtral.text.tools.offer import Tools
@@ -25,6 +26,7 @@ class Prompts:
     max_length: int
     cache_tokens: int | None = None  # where the pool holds less than one request at max_length
     why_no_scores: str | None = None  # where prompts cannot be scored
+    adapters: Adapters = field(default_factory=Adapters, compare=False)
 
     @property
     def longest(self) -> int:
@@ -97,7 +99,8 @@ class Prompts:
             )
         eos_ids = () if params.ignore_eos else tuple(self.eos_ids)
         endings = _endings((*params.stop_token_ids, *more), eos_ids)
-        sequence = Sequence(ids, params, endings, self.max_length)
+        adapter = None if params.adapter is None else self.adapters.get(params.adapter)
+        sequence = Sequence(ids, params, endings, self.max_length, adapter)
         if params.min_new_tokens and len(sequence.endings) >= self.config.vocab_size:
             raise RequestError("min_new_tokens cannot be met: every token is a stop token")
         detokenizer = Detokenizer(self.tokenizer, ids, is_chat) if self.tokenizer else None

@@ -37,15 +37,17 @@ def _speculation(loaded: loader.Loaded, options: Options) -> Speculation | None:
 
 
 class Session:
-    def __init__(self, source: PathLike, options: Options) -> None:
-        loaded = loader.load(source, options)
+    def __init__(
+        self, source: PathLike, options: Options, skips_bad_adapters: bool = False
+    ) -> None:
+        loaded = loader.load(source, options, skips_bad_adapters)
         self.backend, self.layout = loaded.backend, loaded.layout
         config, settings = self.layout.config, self.layout.settings
         scheduler = Scheduler(ADMISSIONS[options.batching], loaded.pool, settings, loaded.prices)
         if options.batch_size:  # it may be below an artifact's
             scheduler.seats = options.given()["batch_size"][-1]
         limits = settings.positions, loaded.pool.longest, loaded.why_no_picks
-        self.prompts = Prompts(config, loaded.tokenizer, *limits)
+        self.prompts = Prompts(config, loaded.tokenizer, *limits, loaded.adapters)
         engine = Engine(loaded.runner, scheduler, config.vocab_size, _speculation(loaded, options))
         self.worker = Worker(engine)
         self._finalize = weakref.finalize(self, self.worker.close)

@@ -248,7 +248,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 def _described(folder: Path, manifest: dict[str, Any]) -> Artifact:
     stored, config = manifest["settings"], ModelConfig.from_dict(manifest["model"])
-    lists = {name: tuple(stored[name]) for name in ("batch_size", "max_length")}
+    lists = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
     settings, is_format_1 = Settings(**{**stored, **lists}), manifest["format_version"] == 1
     if is_format_1:  # its graphs have no pages, but the torch backend does
         settings = replace(settings, page_size=min(settings.page_size, settings.positions))

@@ -27,9 +27,11 @@ from neuron_mixtral.core.step import Bucket, Runner
 from neuron_mixtral.errors import ArtifactError, SettingsError
 from neuron_mixtral.loading import artifact as artifacts
 from neuron_mixtral.loading import stored_forms
+from neuron_mixtral.loading.adapters import Adapters
 from neuron_mixtral.loading.artifact import Artifact
 from neuron_mixtral.loading.graphs import build
 from neuron_mixtral.loading.source import resolve
+from neuron_mixtral.model.adapters import SUFFIXES
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.planning.brief import Brief
 from neuron_mixtral.text.tokenizer import Tokenizer
@@ -45,14 +47,15 @@ class Loaded:
     runner: Runner
     pool: Pool
     prices: Mapping[Bucket, float] | None  # of each graph; None where shapes are exact
+    adapters: Adapters
     processor: str = "cpu"  # or "cuda", for the torch backend
     why_no_picks: str | None = None  # if only a row's last token can be asked about
 
 
-def load(path: PathLike, options: Options) -> Loaded:
+def load(path: PathLike, options: Options, skips_bad_adapters: bool = False) -> Loaded:
     backend = choice.choose_backend(options.backend)
     devices = choice.choose_devices(backend, options.device)
-    source = resolve(path, options, backend)
+    source = resolve(path, options, backend, skips_bad_adapters)
     artifact, layout, compiler = source.artifact, Layout(source.config, source.settings), None
     if options.profile is not None and (artifact or backend == "torch"):
         raise SettingsError(
@@ -90,7 +93,9 @@ def load(path: PathLike, options: Options) -> Loaded:
             if mapped
             else torch_runner(layout, shards, *devices)
         )
-        return Loaded(backend, layout, tokenizer, exact, pool, None, devices[0].type)
+        return Loaded(
+            backend, layout, tokenizer, exact, pool, None, source.adapters, devices[0].type
+        )
 
     if artifact:
         graphs, picks, prices = artifact.graphs, artifact.picks, artifact.prices
@@ -116,7 +121,9 @@ def load(path: PathLike, options: Options) -> Loaded:
     except BaseException:
         device.close()
         raise
-    return Loaded(backend, layout, tokenizer, runner, pool, prices, why_no_picks=why_no_picks)
+    return Loaded(
+        backend, layout, tokenizer, runner, pool, prices, source.adapters, why_no_picks=why_no_picks
+    )
 
 
 def open_device(backend: str, ranks: int) -> Device:
@@ -163,5 +170,6 @@ def _stored_shards(artifact: Artifact | None) -> Shards:
 
     graph = next(iter(artifact.graphs.values()))
     names = [name for name in graph.inputs if name not in {*graph.outputs, *TRANSFERS}]
+    names = [name for name in names if not name.endswith(SUFFIXES)]
     for name in progress.track(names, "Loading weights", len(names)):
         yield name, partial(read, name)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from neuron_mixtral.checkpoint.opening import Checkpoint, open_checkpoint
 from neuron_mixtral.core.config import ModelConfig
@@ -11,6 +11,7 @@ from neuron_mixtral.core.options import Options
 from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import ArtifactError, CheckpointError, SettingsError
 from neuron_mixtral.loading import artifact as artifacts
+from neuron_mixtral.loading.adapters import Adapters
 from neuron_mixtral.loading.artifact import Artifact
 from neuron_mixtral.text.tokenizer import Tokenizer
 
@@ -26,6 +27,7 @@ class Source:
     artifact: Artifact | None = None  # has the graphs; without one they are lowered
     checkpoint: Checkpoint | None = None  # has the weights; without one the artifact's are used
     is_fine_tune: bool = False  # then its own template and special tokens win over the artifact's
+    adapters: Adapters = field(default_factory=Adapters)
 
     def tokenizer(self) -> Tokenizer | None:
         prefers_own = self.is_fine_tune or self.artifact is None
@@ -34,8 +36,17 @@ class Source:
         return Tokenizer.restore(self.artifact.folder) if self.artifact else None
 
 
-def resolve(path: PathLike, options: Options, backend: str | None = None) -> Source:
+def resolve(
+    path: PathLike, options: Options, backend: str | None = None, skips_bad_adapters: bool = False
+) -> Source:
     """Without a `backend` nothing will run, so an artifact's weights are not looked for."""
+    source = _model(path, options, backend)
+    source.adapters.open(options.adapters or {}, source.config, skips_bad_adapters)
+    settings = source.adapters.reserve(source.settings, source.artifact is not None)
+    return replace(source, settings=settings)
+
+
+def _model(path: PathLike, options: Options, backend: str | None) -> Source:
     if not isinstance(path, str | os.PathLike):
         raise SettingsError(f"the source must be a hub id or a path, not {type(path).__name__}")
     if artifacts.is_artifact(path):

@@ -25,7 +25,7 @@ from neuron_mixtral.planning.traffic import Demand
 
 log = logging.getLogger(__name__)
 Record = dict[str, Any]
-SIZES = "weights", "padding", "cache", "headroom"
+SIZES = "weights", "padding", "adapters", "cache", "headroom"
 
 
 class Survey:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from neuron_mixtral.core.graph import Primitives
+from neuron_mixtral.model.adapters import Adapted, product
 from neuron_mixtral.model.attention import int_range
 from neuron_mixtral.model.codecs import Matrix
 from neuron_mixtral.model.decoder import Routing
@@ -17,12 +18,13 @@ BLOCK_SIZES = (128, 256, 384, 512)
 class Stacks(NamedTuple):
     """Every expert's matrices, or one's."""
 
-    gate: Matrix  # [E, H, I]
-    up: Matrix  # [E, H, I]
-    down: Matrix  # [E, I, H]
+    gate: Matrix | Adapted  # [E, H, I]
+    up: Matrix | Adapted  # [E, H, I]
+    down: Matrix | Adapted  # [E, I, H]
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        return self.down.apply(F.silu(self.gate.apply(x)) * self.up.apply(x))
+    def swiglu(self, x: Tensor, adapters: Tensor) -> Tensor:
+        inner = F.silu(product(self.gate, x, adapters)) * product(self.up, x, adapters)
+        return product(self.down, inner, adapters)
 
 
 class Method(NamedTuple):
@@ -62,36 +64,41 @@ def joined(parts: list[Tensor]) -> Tensor:
 
 
 def mix_experts(
-    x: Tensor, routing: Routing, stacks: Stacks, method: Method, primitives: Primitives
+    x: Tensor,
+    adapters: Tensor,
+    routing: Routing,
+    stacks: Stacks,
+    method: Method,
+    primitives: Primitives,
 ) -> Tensor:
-    """x [T, H] through its routed experts. [T, H]."""
+    """x [T, H] through its routed experts. [T, H]. `adapters` [T] has each token's place."""
     (tokens, hidden), per_token = x.shape, routing.ids.shape[1]
-    experts = len(stacks.gate.values)
+    experts = len((stacks.gate.base if isinstance(stacks.gate, Adapted) else stacks.gate).values)
 
-    def one_at_a_time(inputs: Tensor, ids: Tensor) -> Tensor:
+    def one_at_a_time(inputs: Tensor, adapters: Tensor, ids: Tensor) -> Tensor:
         """Each block of inputs [N, rows, H] through its expert, as [N rows, H].
 
         A slice at a scalar index needs no gather, and no more than one expert is ever copied.
         """
         outputs = []
-        for block, id_ in zip(inputs.unbind(), ids.unbind(), strict=True):
+        for block, own, id_ in zip(inputs.unbind(), adapters.unbind(), ids.unbind(), strict=True):
 
             def pick(stack: Tensor, id_: Tensor = id_) -> Tensor:
                 return primitives.slice_at(stack, id_, 1).reshape(stack.shape[1:])
 
-            outputs.append(Stacks(*(stack.select(pick) for stack in stacks)).swiglu(block))
+            outputs.append(Stacks(*(stack.select(pick) for stack in stacks)).swiglu(block, own))
         return joined(outputs)
 
     if method.kind == "all":
         picked = routing.ids[:, :, None] == int_range(experts, x)  # [T, K, E]
         weights = torch.where(picked, routing.weights[:, :, None], 0.0).sum(1)
-        outputs = stacks.swiglu(x.expand(experts, tokens, hidden))  # [E, T, H]
+        outputs = stacks.swiglu(x.expand(experts, tokens, hidden), adapters)  # [E, T, H]
         return (outputs.float() * weights.transpose(0, 1)[:, :, None]).sum(0).to(x.dtype)
 
     ids = routing.ids.reshape(-1)  # an expert for each (token, choice) pair
     if method.kind == "chosen":
         inputs = x[:, None].expand(tokens, per_token, hidden).reshape(-1, 1, hidden)
-        outputs = one_at_a_time(inputs, ids)
+        outputs = one_at_a_time(inputs, adapters[:, None].expand(-1, per_token).reshape(-1, 1), ids)
     else:
         size = method.tokens
         places, spare_experts = _group(routing.ids, experts, method.products - experts, size)
@@ -99,9 +106,10 @@ def mix_experts(
         # A place that no pair takes reads token 0, and its result is never collected.
         sources = primitives.scatter(ids.new_zeros(method.products * size), places, owners)
         inputs = x.index_select(0, sources).reshape(method.products, size, hidden)
+        adapters = adapters.index_select(0, sources).reshape(method.products, size)
         # The experts' own blocks are one product, with no index that is known only at run time.
-        own = stacks.swiglu(inputs[:experts]).reshape(-1, hidden)
-        spare = one_at_a_time(inputs[experts:], spare_experts)
+        own = stacks.swiglu(inputs[:experts], adapters[:experts]).reshape(-1, hidden)
+        spare = one_at_a_time(inputs[experts:], adapters[experts:], spare_experts)
         outputs = torch.cat([own, spare]).index_select(0, places)
     outputs = outputs.reshape(tokens, per_token, hidden).float()
     return (outputs * routing.weights[:, :, None]).sum(1).to(x.dtype)

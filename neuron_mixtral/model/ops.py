@@ -8,6 +8,7 @@ from torch import Tensor
 
 from neuron_mixtral.core.graph import Primitives
 from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.model.adapters import Adapted, product, with_tables
 from neuron_mixtral.model.attention import (
     DecodeLane,
     KeyValues,
@@ -35,6 +36,7 @@ class Inputs(NamedTuple):
     last: Tensor  # [prompts] each prompt's last token, among the C
     decode_pages: Pages
     prompt_pages: Pages
+    adapters: Tensor  # [T] each token's place, or -1. Empty where none are reserved
 
 
 def reads_in_place(settings: Settings, pages: int) -> bool:
@@ -66,7 +68,11 @@ class PlainOps:
     ) -> None:
         self.layout, self.config, self.primitives = layout, layout.config, primitives
         self.tensors = tensors  # weights and cache
-        self.weights = Weights.gather(layout.table, tensors, lambda n: Matrix.named(tensors, n))
+
+        def matrix(name: str) -> Matrix | Adapted:
+            return with_tables(layout, tensors, name, Matrix.named(tensors, name))
+
+        self.weights = Weights.gather(layout.table, tensors, matrix)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return head(self.config, self, self.weights, hidden)
@@ -97,6 +103,9 @@ class StaticOps(PlainOps):
         super().__init__(layout, primitives, tensors)
         self.inputs, self.method = inputs, method
         self.rotary = tensors["rotary"].index_select(0, inputs.positions)
+        self.adapters = (
+            inputs.adapters if len(inputs.adapters) else torch.full_like(inputs.tokens, -1)
+        )
         self.new_cache: dict[str, Tensor] = {}
 
         self.decoding = count = len(inputs.tokens) - len(inputs.owners)
@@ -118,6 +127,9 @@ class StaticOps(PlainOps):
 
     def embed(self, table: Tensor) -> Tensor:
         return table.index_select(0, self.inputs.tokens)
+
+    def linear(self, x: Tensor, matrix: Matrix | Adapted) -> Tensor:
+        return product(matrix, x, self.adapters)
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         tokens, heads, kv_heads = len(qkv), self.layout.heads, self.layout.kv_heads
@@ -155,14 +167,14 @@ class StaticOps(PlainOps):
     def top_k(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return top_k(x, count)
 
-    def experts(self, x: Tensor, routing: Routing | None, *matrices: Matrix) -> Tensor:
+    def experts(self, x: Tensor, routing: Routing | None, *matrices: Matrix | Adapted) -> Tensor:
         stacks = Stacks(*matrices)
         if routing is None:
-            return stacks.swiglu(x[None])[0]
+            return stacks.swiglu(x[None], self.adapters)[0]
         return self.routed(x, routing, stacks)
 
     def routed(self, x: Tensor, routing: Routing, stacks: Stacks) -> Tensor:
-        return mix_experts(x, routing, stacks, self.method, self.primitives)
+        return mix_experts(x, self.adapters, routing, stacks, self.method, self.primitives)
 
     def _last(self, x: Tensor) -> Tensor:
         inputs, count = self.inputs, self.decoding

@@ -8,6 +8,7 @@ from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.hardware import GIB, INSTANCES, Instance
 from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.model.adapters import table_bytes
 from neuron_mixtral.model.codecs import QUANTIZERS
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.planning.price import weight_bytes_read
@@ -30,6 +31,10 @@ class Footprint:
         return self.layout.weight_bytes
 
     @property
+    def adapters(self) -> int:
+        return table_bytes(self.layout)
+
+    @property
     def padding(self) -> int:
         """The part of `weights` that is zeros or copies."""
         whole = Layout(self.layout.config, replace(self.layout.settings, tp_degree=1))
@@ -41,7 +46,9 @@ class Footprint:
 
     @property
     def headroom(self) -> int:
-        return self.instance.chip.memory - self.weights - self.cache - RESERVED_BYTES
+        return (
+            self.instance.chip.memory - self.weights - self.adapters - self.cache - RESERVED_BYTES
+        )
 
     @property
     def fits(self) -> bool:
@@ -95,10 +102,11 @@ def fit_to(
     if fitting := [each for each in candidates if footprint(instance, each).fits]:
         return fitting[-1 if instance.is_named else 0]
     best = footprint(instance, candidates[-1])
+    weights = best.weights + best.adapters
     remedies = "; or ".join(_remedies(instance, candidates[-1], footprint))
     raise SettingsError(
         f"the model does not fit {instance.name} at tp_degree {best.layout.ranks}: a core "
-        f"needs {best.weights / GIB:.1f} GiB of weights, {best.cache / GIB:.1f} of cache and "
+        f"needs {weights / GIB:.1f} GiB of weights, {best.cache / GIB:.1f} of cache and "
         f"{RESERVED_BYTES / GIB:.1f} in reserve, and has {instance.chip.memory / GIB:.0f}. "
         f"What would fit: {remedies or 'none of the instances known here'}."
     )

@@ -12,7 +12,8 @@ from neuron_mixtral.core.graph import ITEM_BYTES
 from neuron_mixtral.core.hardware import OPERATIONS_PER_BYTE
 from neuron_mixtral.core.settings import ceil_div
 from neuron_mixtral.core.step import Bucket
-from neuron_mixtral.model.codecs import Codec
+from neuron_mixtral.model.adapters import SUFFIXES, table_specs
+from neuron_mixtral.model.codecs import Codec, Plain
 from neuron_mixtral.model.experts import Method, methods
 from neuron_mixtral.model.sampling import LANES
 from neuron_mixtral.model.sharding import TILE, Layout
@@ -59,6 +60,11 @@ def _matrices(layout: Layout) -> Counter[tuple[_Matrix, str]]:
             *_, outputs, inputs = layout.share(name)
             use = "head" if name == "head" else weight.reads
             found[_Matrix(inputs, outputs, weight.codec), use] += 1
+    for name, (shape, dtype) in table_specs(layout).items():
+        rows, width = shape[-2:]
+        inputs, outputs = (width, rows) if name.endswith(SUFFIXES[0]) else (rows, width)
+        use = layout.table[name.rpartition(".")[0]].reads
+        found[_Matrix(inputs, outputs, Plain(dtype, True)), use] += 1
     return found
 
 

@@ -71,7 +71,9 @@ def main(folder: Path) -> None:
 
     def layer(step: Tensor, *values: Tensor) -> Tensor:
         named = dict(zip(tensors, values, strict=True))
-        return StaticOps(layout, _Functional(), named, unpack(step, bucket, 32), method).run()[1]
+        return StaticOps(
+            layout, _Functional(), named, unpack(step, bucket, layout.settings), method
+        ).run()[1]
 
     packed = pack_step(Step([], [Row(0, 0, prompt, pages=(0,))], bucket), bucket, layout.settings)
     inputs = torch.from_numpy(packed), *tensors.values()

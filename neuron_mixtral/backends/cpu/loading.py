@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from neuron_mixtral.backends.weights import Shards
 from neuron_mixtral.checkpoint.tensors import BlockRows, Mapped
 from neuron_mixtral.core.graph import ITEM_BYTES
 from neuron_mixtral.core.settings import ceil_div
+from neuron_mixtral.model.adapters import with_tables
 from neuron_mixtral.model.codecs import GROUP, Int4
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.model.weights import Weights, sources_of
@@ -55,8 +56,10 @@ def mappable(layout: Layout, blocks: Mapped) -> tuple[Mapped, Mapped]:
     return kept, rest
 
 
-def load_weights(layout: Layout, shards: Shards, mapped: Mapped) -> Weights:
-    """`shards` has every weight that is not `mapped`."""
+def load_weights(
+    layout: Layout, shards: Shards, mapped: Mapped, tables: Mapping[str, np.ndarray]
+) -> Weights:
+    """`shards` has every weight that is not `mapped`. `tables` are those for adapters."""
     table, is_exact = layout.table, layout.settings.dtype == "float32"
     forms = {
         name: (_Nibbles if isinstance(weight.codec, Int4) else _Dense)(layout, name)
@@ -85,7 +88,7 @@ def load_weights(layout: Layout, shards: Shards, mapped: Mapped) -> Weights:
 
     while on_compute_thread(load_next):  # one at a time, so that Ctrl-C is prompt
         return_freed_memory()
-    return Weights.gather(table, held, held.__getitem__)
+    return Weights.gather(table, held, lambda name: with_tables(layout, tables, name, held[name]))
 
 
 def in_place(

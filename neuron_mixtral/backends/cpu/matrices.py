@@ -14,6 +14,11 @@ Routed = tuple[np.ndarray, np.ndarray, np.ndarray, int]  # x, ids, their weights
 NO_ORDER = np.empty((0, 1), np.int32)
 
 
+def _part(array: np.ndarray, count: int, index: int) -> np.ndarray:
+    size = len(array) // count
+    return array[index * size : (index + 1) * size]
+
+
 class Panels(NamedTuple):
     """Floats or int8, laid out for `simd`."""
 
@@ -24,6 +29,10 @@ class Panels(NamedTuple):
     def apply(self, x: Tensor) -> Tensor:
         out = kernels.linear(x.numpy(), self.values, self.scales)
         return torch.from_numpy(np.ascontiguousarray(out[:, : self.width]))
+
+    def one_of(self, count: int, index: int, width: int) -> "Panels":
+        """One matrix of a stack."""
+        return Panels(*(_part(each, count, index) for each in self[:2]), width)
 
     def mix_experts(self, routed: Routed, up: "Panels", down: "Panels") -> np.ndarray:
         return kernels.mix_experts(*routed, *self[:2], *up[:2], *down[:2])
@@ -44,6 +53,10 @@ class Blocks(NamedTuple):
         if isinstance(self.columns, slice):
             return torch.from_numpy(np.ascontiguousarray(out[:, self.columns]))
         return torch.from_numpy(out.take(self.columns, 1))
+
+    def one_of(self, count: int, index: int, width: int) -> "Blocks":
+        panels, order = _part(self.panels, count, index), _part(self.order, count, index)
+        return self._replace(panels=panels, columns=slice(width), order=order)
 
     def mix_experts(self, routed: Routed, up: "Blocks", down: "Blocks") -> np.ndarray:
         stacks = self.panels, self.order, up.panels, up.order, down.panels

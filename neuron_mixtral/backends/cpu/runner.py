@@ -9,17 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuron_mixtral.backends.cpu import attention, kernels
+from neuron_mixtral.backends.cpu import adapted, attention, kernels
 from neuron_mixtral.backends.cpu.compute_thread import on_compute_thread
 from neuron_mixtral.backends.cpu.loading import STORED, load_weights
 from neuron_mixtral.backends.cpu.matrices import Blocks, Panels
 from neuron_mixtral.backends.cpu.simd import PANEL
 from neuron_mixtral.backends.exact import ExactRunner
 from neuron_mixtral.backends.packing import Addresses
+from neuron_mixtral.backends.residents import Residents, in_tensors
 from neuron_mixtral.backends.weights import Shards
 from neuron_mixtral.checkpoint.tensors import Mapped
 from neuron_mixtral.core.settings import ceil_div
 from neuron_mixtral.core.step import Row, Step
+from neuron_mixtral.model.adapters import Adapted, table_specs
 from neuron_mixtral.model.decoder import Routing, forward, head
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.model.window import window_start
@@ -39,7 +41,11 @@ class CpuRunner(ExactRunner):
     def __init__(self, layout: Layout, shards: Shards, mapped: Mapped | None = None) -> None:
         self.layout = layout
         self.config, self.page_size = layout.config, layout.settings.page_size
-        self.weights = load_weights(layout, shards, mapped or {})
+        tables = {k: _untouched(spec.shape, "float32") for k, spec in table_specs(layout).items()}
+        self.weights = load_weights(layout, shards, mapped or {}, tables)
+        self._residents = Residents(
+            layout, in_tensors({k: torch.from_numpy(v) for k, v in tables.items()})
+        )
         self.rotary = self.weights.model["rotary"].numpy()
         layers, head_dim, stored = self.config.layers, self.config.head_dim, layout.settings.dtype
         blocks = ceil_div(layout.scratch_cell, PANEL) * self.config.kv_heads
@@ -50,6 +56,7 @@ class CpuRunner(ExactRunner):
         self.launch(Step([Row(0, 0, [0], pages=(0,), wants_logits=True)], [], None))
 
     def _forward(self, step: Step) -> tuple[Tensor, list[int]]:
+        on_compute_thread(lambda: self._residents.bring_in(step.rows))
         self._ops = ops = KernelOps(self, step.rows)
         hidden = _compute(lambda: forward(self.config, ops, self.weights))
         return hidden, ops.addresses.token_bounds[:-1].tolist()
@@ -58,7 +65,7 @@ class CpuRunner(ExactRunner):
         return _compute(lambda: head(self.config, self._ops, self.weights, hidden[places])).numpy()
 
     def close(self) -> None:
-        del self.weights, self.keys, self.values
+        del self.weights, self._residents, self.keys, self.values
 
 
 class KernelOps:
@@ -79,8 +86,8 @@ class KernelOps:
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.from_numpy(kernels.rms_norm(x.numpy(), weight.numpy(), self.config.norm_eps))
 
-    def linear(self, x: Tensor, matrix: Panels | Blocks) -> Tensor:
-        return matrix.apply(x)
+    def linear(self, x: Tensor, matrix: Panels | Blocks | Adapted) -> Tensor:
+        return adapted.product(matrix, x, self.addresses.adapters)
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         count, runner = len(self.tokens), self.runner
@@ -103,10 +110,9 @@ class KernelOps:
         return torch.from_numpy(values), torch.from_numpy(indices)
 
     def experts(self, x: Tensor, routing: Routing | None, *stacks: Any) -> Tensor:
-        gate, up, down = stacks
         ids, weights = routing or (torch.zeros(len(x), 1, dtype=torch.long), torch.ones(len(x), 1))
         routed = x.numpy(), ids.numpy(), weights.numpy(), self.config.experts if routing else 1
-        return torch.from_numpy(gate.mix_experts(routed, up, down))
+        return torch.from_numpy(adapted.mix_experts(routed, self.addresses.adapters, stacks))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x

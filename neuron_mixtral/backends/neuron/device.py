@@ -101,10 +101,13 @@ class NeuronDevice:
 
         self._threads.run(job)
 
-    def write_row(self, buffer: str, row: int, array: np.ndarray) -> None:
-        for tensors in self._tensors:
-            where = row * array.nbytes, array.nbytes
-            self._lib.nrt_tensor_write(tensors[buffer], array.ctypes.data, *where)
+    def write_parts(
+        self, buffer: str, indices: Sequence[int], parts: Callable[[int], np.ndarray]
+    ) -> None:
+        for rank, tensors in enumerate(self._tensors):
+            for index, part in zip(indices, np.ascontiguousarray(parts(rank)), strict=True):
+                where = index * part.nbytes, part.nbytes
+                self._lib.nrt_tensor_write(tensors[buffer], part.ctypes.data, *where)
 
     def load(self, graph: Graph, buffers: Mapping[str, str]) -> None:
         assert graph.neff is not None

@@ -1,0 +1,54 @@
+"""An adapter's folder as a model: its base, with the adapter added into the weights."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from neuron_mixtral.checkpoint.adapters import AdapterFiles
+from neuron_mixtral.checkpoint.location import Location
+from neuron_mixtral.checkpoint.tensors import Mapped, Readable
+from neuron_mixtral.core.adapter import Update
+from neuron_mixtral.errors import CheckpointError
+from neuron_mixtral.model.codecs import Groups, as_floats
+from neuron_mixtral.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from neuron_mixtral.checkpoint.opening import Checkpoint
+
+
+class MergedCheckpoint:
+    def __init__(self, location: Location, base: "Checkpoint") -> None:
+        if base.config.four_bits:
+            raise CheckpointError(
+                f"the adapter in {location.name} cannot be merged into four-bit weights; load its "
+                "base, and pass it in adapters"
+            )
+        self.location, self.base, self.config = location, base, base.config
+
+    @cached_property
+    def adapter(self) -> AdapterFiles:
+        return AdapterFiles(self.location, self.config)
+
+    def tokenizer(self) -> Tokenizer | None:
+        is_apart = self.location.folder != self.base.location.folder
+        return (Tokenizer.load(self.location.folder) if is_apart else None) or self.base.tokenizer()
+
+    def tensors(self) -> Readable:
+        updates = self.adapter.read()  # first, as the base may take an hour to download
+        return _Merged(self.base.tensors(), updates, self.adapter.files)
+
+    def blocks(self) -> Mapped:
+        return {}
+
+
+class _Merged:
+    def __init__(self, base: Readable, updates: dict[str, Update], files: list[Path]) -> None:
+        self._base, self._updates, self.files = base, updates, [*base.files, *files]
+
+    def read(self, name: str) -> Tensor | Groups:
+        weight = self._base.read(name)
+        if (update := self._updates.get(name)) is None:
+            return weight
+        return (update.b.mT @ update.a).add_(as_floats(weight))

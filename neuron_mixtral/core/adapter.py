@@ -1,0 +1,38 @@
+"""A LoRA adapter in memory, and the place that it has on a backend."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The weights that each target covers, by their roles.
+TARGETS = {
+    "attention": ("q", "k", "v", "qkv", "out"),
+    "experts": tuple(
+        prefix + role for prefix in ("", "shared_") for role in ("gate", "up", "down")
+    ),
+    "router": ("router", "shared_router"),
+}
+
+
+def target_of(name: str) -> str | None:
+    role = name.rpartition(".")[2]
+    return next((target for target, roles in TARGETS.items() if role in roles), None)
+
+
+class Update(NamedTuple):
+    """Adds `x @ a.T @ b` to a matrix's product. A stack of matrices has a stack of each."""
+
+    a: "Tensor"  # [..., rank, in]
+    b: "Tensor"  # [..., rank, out], already scaled
+
+
+class Adapter(NamedTuple):
+    name: str
+    updates: Mapping[str, Update]  # by the names in `checkpoint_shapes`
+
+
+class Placed(NamedTuple):
+    place: int
+    adapter: Adapter

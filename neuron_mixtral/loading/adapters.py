@@ -1,0 +1,105 @@
+"""The adapters that requests may name, and the room that a model reserves for them."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+from neuron_mixtral.checkpoint.adapters import AdapterFiles
+from neuron_mixtral.checkpoint.location import Location
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.adapter import Adapter
+from neuron_mixtral.core.config import ModelConfig
+from neuron_mixtral.core.files import PathLike
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.errors import CheckpointError, NeuronMixtralError, RequestError, SettingsError
+
+log = logging.getLogger(__name__)
+
+_USUAL_PLACES, _USUAL_RANK = 8, 16
+_FLOAT16_MAX = 65504
+
+
+class Adapters:
+    """Only their shapes are read at first. Values are read on the thread of a request that needs
+    them, and the most recent stay in host memory."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.files: dict[str, AdapterFiles] = {}  # of those that can be used
+        self._faults: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def open(self, sources: Mapping[str, PathLike], config: ModelConfig, skips_bad: bool) -> None:
+        """With `skips_bad`, a bad adapter fails only the requests that name it."""
+        self.names, self._skips_bad = list(sources), skips_bad
+        for name, source in sources.items():
+            try:
+                self.files[name] = AdapterFiles(Location(source), config)
+            except CheckpointError as fault:
+                self._refuse(name, fault)
+
+    def reserve(self, settings: Settings, is_compiled: bool) -> Settings:
+        """Fill in what was not given, and check that every adapter fits."""
+        files = list(self.files.values())
+        if not is_compiled and (files or settings.max_adapters):
+            targets = tuple(sorted({target for each in files for target in each.targets}))
+            settings = replace(
+                settings,
+                max_adapters=settings.max_adapters or min(len(files), _USUAL_PLACES),
+                adapter_rank=settings.adapter_rank
+                or max((f.rank for f in files), default=_USUAL_RANK),
+                adapter_targets=settings.adapter_targets or targets or ("attention",),
+            )
+        elif not (is_compiled or self.names) and (
+            settings.adapter_rank or settings.adapter_targets
+        ):
+            raise SettingsError("adapter_rank and adapter_targets need max_adapters, or adapters")
+        elif not settings.max_adapters:
+            settings = replace(settings, adapter_rank=0, adapter_targets=())
+        for name, each in list(self.files.items()):
+            if lack := _lack(each, settings):
+                self._refuse(name, SettingsError(lack + "; compile again" * is_compiled))
+        self._read = lru_cache(2 * settings.max_adapters)(self._values)
+        self._is_float16 = settings.dtype == "float16"
+        return settings
+
+    def get(self, name: str) -> Adapter:
+        if name not in self.names:
+            known = f"the adapters are {', '.join(self.names)}" if self.names else "none are loaded"
+            raise RequestError(f"there is no adapter {validation.brief(name)}; {known}")
+        if name not in self._faults:
+            try:
+                with self._lock:
+                    return self._read(name)
+            except CheckpointError as fault:
+                self._faults[name] = str(fault)
+                log.error("Adapter %s cannot be used: %s", name, fault)
+        raise RequestError(f"adapter {name} cannot be used: {self._faults[name]}")
+
+    def _values(self, name: str) -> Adapter:
+        updates = self.files[name].read()
+        # All tokens go through every place's tables, so one infinity would spoil them all.
+        tensors = (tensor for update in updates.values() for tensor in update)
+        if self._is_float16 and any(each.abs().max() > _FLOAT16_MAX for each in tensors):
+            raise CheckpointError("it has values too large for float16; use bfloat16")
+        return Adapter(name, updates)
+
+    def _refuse(self, name: str, fault: NeuronMixtralError) -> None:
+        if not self._skips_bad:
+            raise type(fault)(f"adapter {name} cannot be used: {fault}") from fault
+        log.error("Adapter %s cannot be used: %s", name, fault)
+        self._faults[name] = str(fault)
+        self.files.pop(name, None)
+
+
+def _lack(files: AdapterFiles, settings: Settings) -> str | None:
+    if not settings.max_adapters:
+        return "the graphs were compiled with no max_adapters"
+    if files.rank > settings.adapter_rank:
+        return f"it has rank {files.rank}, and adapter_rank is {settings.adapter_rank}"
+    if others := files.targets - {*settings.adapter_targets}:
+        reserved = Settings.show(settings.adapter_targets)
+        return f"it changes {' and '.join(sorted(others))}, and adapter_targets is {reserved}"
+    return None

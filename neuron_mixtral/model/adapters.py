@@ -1,0 +1,108 @@
+"""Places for LoRA adapters, side by side along the rank.
+
+With N places of width W, an adapted matrix has two tables: A [N W, in] and B [N W, out]. Every
+token goes through all of A, keeps only its own place's W results, and goes through B. That needs
+no gather, and rows with any adapters or with none share a step. Ranks divide A or B as they divide
+the matrix, so the update joins the layer's own all-reduce.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from neuron_mixtral.core.adapter import Adapter, target_of
+from neuron_mixtral.core.graph import TensorSpec
+from neuron_mixtral.model.attention import int_range
+from neuron_mixtral.model.codecs import Joined, Matrix, Part, Plain
+from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.model.weights import Split, Weight, sources_of
+
+SUFFIXES = ".lora_a", ".lora_b"
+
+
+class Adapted(NamedTuple):
+    """A matrix or a stack with its tables. The CPU backend has its own kinds of each."""
+
+    base: Any
+    a: Any
+    b: Any
+    places: int
+
+    def select(self, pick: Callable[[Tensor], Tensor]) -> "Adapted":
+        return Adapted(self.base.select(pick), pick(self.a), pick(self.b), self.places)
+
+
+def with_tables(layout: Layout, tables: Mapping[str, Any], name: str, matrix: Any) -> Any:
+    if name + SUFFIXES[0] not in tables:
+        return matrix
+    a, b = (tables[name + suffix] for suffix in SUFFIXES)
+    return Adapted(matrix, a, b, layout.settings.max_adapters)
+
+
+def product(matrix: Matrix | Joined | Adapted, x: Tensor, places: Tensor) -> Tensor:
+    """x [..., T, in] times a matrix, and each token's adapter. A place of -1 is no adapter."""
+    if isinstance(matrix, Joined):
+        return torch.cat([product(piece, x, places) for piece in matrix.pieces], dim=-1)
+    if not isinstance(matrix, Adapted):
+        return matrix.apply(x)
+    places = places.to(x.device)  # layers may be on several GPUs
+    stack = "n" * (x.dim() - 2)
+    width = matrix.a.shape[-2] // matrix.places
+    owners = int_range(matrix.places, places)[:, None].expand(-1, width).reshape(-1)
+    low = torch.einsum(f"{stack}ti,{stack}ri->{stack}tr", x, matrix.a)
+    low = torch.where(places[..., None] == owners, low, 0.0)
+    return matrix.base.apply(x) + torch.einsum(f"{stack}tr,{stack}ro->{stack}to", low, matrix.b)
+
+
+def adapted_names(layout: Layout) -> list[str]:
+    return [name for name in layout.table if target_of(name) in layout.settings.adapter_targets]
+
+
+def table_specs(layout: Layout) -> dict[str, TensorSpec]:
+    """One rank's."""
+    settings, specs = layout.settings, {}
+    for name in adapted_names(layout):
+        *stack, outputs, inputs = layout.share(name)
+        # Queries, keys and values are one matrix here, and each has an update of its own.
+        rows = (
+            settings.max_adapters
+            * settings.adapter_rank
+            * len(sources_of(name, layout.table[name]))
+        )
+        dtype = "float32" if target_of(name) == "router" else settings.dtype
+        for suffix, width in zip(SUFFIXES, (inputs, outputs), strict=True):
+            specs[name + suffix] = TensorSpec((*stack, rows, width), dtype)
+    return specs
+
+
+def table_bytes(layout: Layout) -> int:
+    return sum(spec.nbytes for spec in table_specs(layout).values())
+
+
+def place_contents(
+    layout: Layout, adapter: Adapter
+) -> Iterator[tuple[str, Callable[[int], Tensor]]]:
+    """For every table, each rank's [..., W, width]. It is zero where the adapter has nothing."""
+    rank, specs = layout.settings.adapter_rank, table_specs(layout)
+    for name in adapted_names(layout):
+        weight = layout.table[name]
+        *stack, outputs, inputs = weight.shape
+        sources, first = sources_of(name, weight), 0
+        a, b = (torch.zeros(*stack, len(sources) * rank, width) for width in (inputs, outputs))
+        for index, (source, shape) in enumerate(sources.items()):
+            if update := adapter.updates.get(source):
+                rows = slice(index * rank, index * rank + update.a.shape[-2])
+                a[..., rows, :], b[..., rows, first : first + shape[-2]] = update
+            first += shape[-2]
+        last = len(weight.shape) - 1
+        for suffix, whole, axis in zip(SUFFIXES, (a, b), (last, last - 1), strict=True):
+            dtype, split = specs[name + suffix].dtype, weight.split
+            own = Split(last, split.along) if split and split.axis == axis else None
+            table, part = (
+                Weight(tuple(whole.shape), own, Plain(dtype)),
+                Part(dtype, (*range(last + 1),)),
+            )
+            yield name + suffix, partial(layout.shard, table, part, whole.to(getattr(torch, dtype)))
