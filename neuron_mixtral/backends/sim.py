@@ -47,6 +47,7 @@ class SimDevice:
         self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         self._specs: dict[str, TensorSpec] = {}
         self._arrays: dict[str, Any] = {}
+        self._parts: dict[str, list[Any]] = {}  # by rank. An array would give rank 0's for all
         self._graphs: dict[str, Callable[[], _Loaded]] = {}
 
     def allocate(self, buffer: str, spec: TensorSpec, zeroed: bool) -> None:
@@ -63,7 +64,7 @@ class SimDevice:
         self, buffer: str, indices: Sequence[int], parts: Callable[[int], np.ndarray]
     ) -> None:
         def changed(rank: int) -> np.ndarray:
-            whole, new = np.array(self._arrays[buffer].addressable_data(rank)), parts(rank)
+            whole, new = np.array(self._parts[buffer][rank]), parts(rank)
             whole.reshape(-1, *new.shape[1:])[list(indices)] = new
             return whole
 
@@ -114,12 +115,14 @@ class SimDevice:
 
     def close(self) -> None:
         self._arrays.clear()
+        self._parts.clear()
         self._graphs.clear()
 
     def _write_everywhere(self, buffer: str, array: np.ndarray) -> None:
         self.write(buffer, lambda rank: array)
 
     def _store(self, buffer: str, parts: list[Any]) -> None:
+        self._parts[buffer] = parts
         self._arrays[buffer] = self._jax.make_array_from_single_device_arrays(
             self._specs[buffer].shape, self._sharding, parts
         )
