@@ -17,7 +17,10 @@ from tests import models, standins
 # The tests run in two processes on what may be two cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 # Compiling for `sim` takes most of the tests' time, and its speed does not matter to them.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_opt_preset=FAST_COMPILE"
+)
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 torch.set_num_threads(1)
 # A background job inherits SIGINT as ignored, and the tests need Ctrl-C to interrupt.

@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from neuron_mixtral.backends import packing, pick_program
 from neuron_mixtral.backends.device import Device

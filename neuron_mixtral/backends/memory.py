@@ -11,6 +11,7 @@ import torch
 from neuron_mixtral.backends.placement import place
 from neuron_mixtral.core.hardware import GIB
 from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.model.adapters import table_specs
 from neuron_mixtral.model.sharding import Layout
 
 # Control groups v2 and v1: a container's limit is often far below the machine's memory.
@@ -32,6 +33,7 @@ def require_memory(layout: Layout, *devices: torch.device, mapped: Collection[st
     held = {
         k: v for name in layout.table.keys() - mapped for k, v in layout.part_specs(name).items()
     }
+    held |= table_specs(layout)
     for device in devices:
         weights, cache = (
             layout.ranks * sum(spec.nbytes for name, spec in specs.items() if homes[name] == device)

@@ -92,8 +92,8 @@ class DevicePicker:
 
     def _run(self, graph: Graph, feeds: list[np.ndarray], queries: list[Query]) -> list[Sampled]:
         while self._unwritten:
-            name, seat, row = self._unwritten.pop()
-            self._device.write_parts(name, [seat], lambda _: row[None])  # noqa: B023 (used at once)
+            name, seat, entries = self._unwritten.pop()
+            self._device.write_parts(name, [seat], lambda _: entries[None])  # noqa: B023 (used at once)
         buffers = self._buffers[graph.name]
         named = {buffers[name]: array for name, array in zip(FEEDS, feeds, strict=True)}
         wait = self._device.execute(graph.name, named, [buffers[name] for name in FETCHES])

@@ -104,7 +104,7 @@ class AdapterFiles:
         return dict(uses)
 
     def _paths(self) -> list[str]:
-        paths = {}
+        paths: dict[str, None] = {}
         for key in self._reader.shapes:
             if not (match := _KEY.fullmatch(key)):
                 raise self._unsupported(key)

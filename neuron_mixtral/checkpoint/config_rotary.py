@@ -73,6 +73,6 @@ def _yarn(rope: Raw, positions: int) -> RopeScaling:
         number("beta_slow", 0) or 1.0,
         number("beta_fast", 0) or 32.0,
         original,
-        number("attention_factor", amplitude),
-        field(rope, "truncate", True, validation.boolean),
+        amplitude=number("attention_factor", amplitude),
+        truncates=field(rope, "truncate", True, validation.boolean),
     )

@@ -26,6 +26,7 @@ class MergedCheckpoint:
                 "base, and pass it in adapters"
             )
         self.location, self.base, self.config = location, base, base.config
+        self.quantization = base.quantization
 
     @cached_property
     def adapter(self) -> AdapterFiles:

@@ -32,7 +32,7 @@ class Panels(NamedTuple):
 
     def one_of(self, count: int, index: int, width: int) -> "Panels":
         """One matrix of a stack."""
-        return Panels(*(_part(each, count, index) for each in self[:2]), width)
+        return Panels(_part(self.values, count, index), _part(self.scales, count, index), width)
 
     def mix_experts(self, routed: Routed, up: "Panels", down: "Panels") -> np.ndarray:
         return kernels.mix_experts(*routed, *self[:2], *up[:2], *down[:2])
