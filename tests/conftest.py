@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from neuron_mixtral.backends import sim
 from neuron_mixtral.backends.eager import EagerRunner
 from neuron_mixtral.backends.neuron import libnrt
 from neuron_mixtral.compile import graphs
@@ -37,6 +39,9 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
 
+# Many tests load the same graphs.
+sim.compile_for_cpu = functools.lru_cache(24)(sim.compile_for_cpu)
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -49,7 +54,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    os.environ["NEURON_MIXTRAL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """One for the whole run: the folders of its processes lie side by side."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["NEURON_MIXTRAL_CACHE"] = str(shared / "compile-cache")
 
 
 @pytest.fixture(scope="session", autouse=True)

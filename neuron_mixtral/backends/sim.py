@@ -34,6 +34,18 @@ def cpu_devices(count: int) -> list[Any]:
     return jax.devices("cpu")[:count]
 
 
+def compile_for_cpu(data: bytes, ranks: int) -> tuple[Any, list[IndexLimit]]:
+    """The executable, whose last results are its run-time indices, and the limit of each."""
+    from jaxlib import _jax
+
+    devices, (data, limits) = cpu_devices(ranks), expose_indices(data)
+    options = _jax.CompileOptions()
+    options.num_replicas = ranks
+    options.device_assignment = _jax.DeviceAssignment.create(np.array([[d.id] for d in devices]))
+    module, listed = _jax.mlir.hlo_to_stablehlo(data), _jax.DeviceList(tuple(devices))
+    return devices[0].client.compile_and_load(module, listed, options), limits
+
+
 class SimDevice:
     overlaps, is_lazy = False, True
 
@@ -75,17 +87,7 @@ class SimDevice:
         self._graphs[graph.name] = cache(partial(self._compile, graph, data, buffers))
 
     def _compile(self, graph: Graph, data: bytes, buffers: Mapping[str, str]) -> _Loaded:
-        from jaxlib import _jax
-
-        data, limits = expose_indices(data)
-        options = _jax.CompileOptions()
-        options.num_replicas = len(self._devices)
-        options.device_assignment = _jax.DeviceAssignment.create(
-            np.array([[device.id] for device in self._devices])
-        )
-        executable = self._devices[0].client.compile_and_load(
-            _jax.mlir.hlo_to_stablehlo(data), _jax.DeviceList(tuple(self._devices)), options
-        )
+        executable, limits = compile_for_cpu(data, len(self._devices))
         inputs, outputs = ([buffers[n] for n in names] for names in (graph.inputs, graph.outputs))
         return _Loaded(executable, inputs, outputs, limits)
 
