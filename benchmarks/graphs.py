@@ -15,13 +15,13 @@ def layout_8x7b(**settings: Any) -> Layout:
     return Layout(MODELS["Mixtral-8x7B"], Settings(tp_degree=8, **settings))
 
 
-def plan_8x7b(*flags: str) -> commands.Ran:
+def plan_graphs(config: dict[str, Any], *flags: str) -> commands.Ran:
     with tempfile.TemporaryDirectory() as folder:
-        source = models.config_only(Path(folder), models.REAL_8X7B)
+        source = models.config_only(Path(folder), config)
         return commands.run("plan", source, "--graphs", "--tp-degree", "8", *flags)
 
 
 def run(_: Namespace) -> dict[str, Any]:
     flags = "--batch-size", "1,8,32", "--chunk-size", "2016"
-    print(plan_8x7b(*flags).out)
-    return {"graphs": plan_8x7b(*flags, "--json").records()[0]["graphs"]}
+    print(plan_graphs(models.REAL_8X7B, *flags).out)
+    return {"graphs": plan_graphs(models.REAL_8X7B, *flags, "--json").records()[0]["graphs"]}

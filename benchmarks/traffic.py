@@ -1,4 +1,4 @@
-"""Modelled, not measured: the real scheduler over 4,000 requests, priced from 8x7B's real HLO."""
+"""Modelled, not measured: the real scheduler over 4,000 requests, priced from the real HLO."""
 
 import json
 import tempfile
@@ -6,12 +6,16 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.graphs import layout_8x7b, plan_8x7b
+from benchmarks.graphs import plan_graphs
+from neuron_mixtral.checkpoint.families import read_config
 from neuron_mixtral.cli.tables import print_table
 from neuron_mixtral.core.hardware import CHIPS, INSTANCES
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.planning.memory import Footprint
 from neuron_mixtral.planning.price import needed_operations, weight_bytes_read
 from neuron_mixtral.planning.traffic import CHAT, Lengths, Traffic, from_means, running_length
+from tests import models
 
 MAX_LENGTH = 32768
 ON_INF2 = "--instance", "inf2.24xlarge", "--max-length", str(MAX_LENGTH)
@@ -30,12 +34,12 @@ def mixes() -> dict[str, Traffic]:
     }
 
 
-def limit(traffic: Traffic) -> float:
+def limit(layout: Layout, traffic: Traffic) -> float:
     """New tokens a second with memory and arithmetic both flat out, no padding and no collective.
 
     Each step reads every weight and a full cache, and gives a token to each row in that cache.
     """
-    layout, chip = layout_8x7b(max_length=(MAX_LENGTH,)), CHIPS["inf2"]
+    chip = CHIPS["inf2"]
     cells = Footprint(INSTANCES["inf2.24xlarge"], layout).most_pages * layout.settings.page_size
     step_bytes = weight_bytes_read(layout, 256) + cells * layout.cell_bytes
     by_memory = cells / running_length(traffic, None, False) * chip.bandwidth / step_bytes
@@ -48,11 +52,14 @@ def limit(traffic: Traffic) -> float:
 
 def run(_: Namespace) -> dict[str, Any]:
     figures = {}
-    for name, traffic in mixes().items():
+    cases = [(name, models.REAL_8X7B, traffic) for name, traffic in mixes().items()]
+    cases.append(("Qwen3-30B-A3B, 900 and 250", models.REAL_30B_A3B, from_means(*CHAT, MAX_LENGTH)))
+    for name, config, traffic in cases:
+        layout = Layout(read_config(config), Settings(max_length=(MAX_LENGTH,), tp_degree=8))
         with tempfile.TemporaryDirectory() as folder:
             trace = Path(folder) / "trace.jsonl"
             trace.write_text("".join(json.dumps(each._asdict()) + "\n" for each in traffic))
-            [report] = plan_8x7b(*ON_INF2, "--trace", str(trace), "--json").records()
+            [report] = plan_graphs(config, *ON_INF2, "--trace", str(trace), "--json").records()
         found, graphs = report["plans"][0]["traffic"], report["graphs"]
         assert found["new_tokens"] == sum(each.new_tokens for each in traffic)
         ceiling, expected = (
@@ -63,8 +70,8 @@ def run(_: Namespace) -> dict[str, Any]:
             "graphs": len(graphs),
             "rows": report["settings"]["batch_size"][-1],
             "ceiling": round(ceiling),
-            "limit": round(limit(traffic)),
-            "% of it": round(100 * ceiling / limit(traffic), 1),
+            "limit": round(limit(layout, traffic)),
+            "% of it": round(100 * ceiling / limit(layout, traffic), 1),
             "expected": round(expected),
         }
     rows = [[name, *map(str, found.values())] for name, found in figures.items()]

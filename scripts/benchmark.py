@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = (
-    *("traffic", "graphs", "published", "host", "speculation"),
+    *("traffic", "graphs", "published", "host", "speculation", "adapters"),
     *("cpu", "batching", "serving", "int8", "device"),
 )
 

@@ -9,7 +9,7 @@ from tests.models import Saved
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
-def random_adapter(base, folder, seed=0, **config):
+def random_adapter(base, folder, seed=0, spread=0.12, **config):
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)
@@ -19,6 +19,6 @@ def random_adapter(base, folder, seed=0, **config):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "lora_" in name:
-                parameter.normal_(0, 0.12)
+                parameter.normal_(0, spread)
     model.save_pretrained(folder)
     return Saved(folder, model)

@@ -15,6 +15,18 @@ from neuron_mixtral.deploy.checkpoint_files import checkpoint_files
 from tests import models
 from tests.test_formats import STORED
 
+WRITE_AN_ADAPTER = """
+import json, sys, pathlib
+from tests import adapters, models
+
+folder, targets = pathlib.Path(sys.argv[1]), [*adapters.ATTENTION, "w1", "w2", "w3", "gate"]
+base = models.random_model(folder / "base")
+patterns = {"rank_pattern": {"experts.3.w1": 1}, "alpha_pattern": {"w2": 2}}
+tuned = adapters.random_adapter(base, folder / "lora", target_modules=targets, **patterns)
+tokens = tuned.greedy([5, 6, 7], 8)
+logprobs = tuned.logits([5, 6, 7, *tokens])[2:-1].log_softmax(-1).amax(-1)
+print(json.dumps([tokens, logprobs.tolist()]))
+"""
 CHAT = [{"role": "user", "content": "Hi there"}]
 IN_THE_IMAGE = """
 import json, sys, transformers
@@ -56,7 +68,30 @@ def test_an_upload_changes_only_when_its_tokenizer_does(tuned):
     assert stamps() != before
 
 
-@pytest.mark.skipif("TRANSFORMERS_4" not in os.environ, reason="see scripts/setup-transformers-4")
+def under_transformers_4(program, argument):
+    if "TRANSFORMERS_4" not in os.environ:
+        pytest.skip("see scripts/setup-transformers-4")
+    search = os.pathsep.join([os.environ["TRANSFORMERS_4"], *sys.path])
+    ran = subprocess.run(
+        [sys.executable, "-c", program, argument],
+        env=os.environ | {"PYTHONPATH": search, "USE_TORCH_XLA": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stderr
+    return json.loads(ran.stdout)
+
+
+def test_an_adapter_of_transformers_4_gives_its_answer_served_and_merged(tmp_path):
+    tokens, logprobs = under_transformers_4(WRITE_AN_ADAPTER, str(tmp_path))
+    base, lora = (models.Saved(tmp_path / name, None) for name in ("base", "lora"))
+    assert b"experts.7.w3.lora_A" in (lora.path / "adapter_model.safetensors").read_bytes()
+    for model, adapter in (base.load(adapters={"x": lora.path}), "x"), (lora.load(), None):
+        with model:
+            done = model.generate([5, 6, 7], max_new_tokens=8, logprobs=True, adapter=adapter)
+        assert (done.token_ids, done.logprobs) == (tokens, pytest.approx(logprobs, abs=1e-3))
+
+
 def test_the_image_gives_the_answer_of_transformers_5(tuned, tmp_path):
     prompt = AutoTokenizer.from_pretrained(tuned).apply_chat_template(CHAT, return_dict=False)
     expected = [prompt, models.trained_model(tuned).greedy(prompt, 3)]
@@ -67,15 +102,9 @@ def test_the_image_gives_the_answer_of_transformers_5(tuned, tmp_path):
     (no_settings / "tokenizer_config.json").unlink()
 
     folders = [str(path) for path in (tmp_path / "no-weights", uploaded, tuned, no_settings)]
-    search = os.pathsep.join([os.environ["TRANSFORMERS_4"], *sys.path])
-    ran = subprocess.run(
-        [sys.executable, "-c", IN_THE_IMAGE, json.dumps([CHAT, *folders])],
-        env=os.environ | {"PYTHONPATH": search, "USE_TORCH_XLA": "0"},
-        capture_output=True,
-        text=True,
+    version, their_prompt, *answers = under_transformers_4(
+        IN_THE_IMAGE, json.dumps([CHAT, *folders])
     )
-    assert ran.returncode == 0, ran.stderr
-    version, their_prompt, *answers = json.loads(ran.stdout)
     assert version.startswith("4.57.")
     assert their_prompt == prompt
     assert answers == [expected] * 3

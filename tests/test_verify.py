@@ -120,6 +120,14 @@ def test_one_wrong_answer_fails_a_model_in_bfloat16(
     assert ("answer 2 of 3" in report["rungs"][0]["detail"]) == bool(fault)
 
 
+@pytest.mark.parametrize("lost", ["history", "allowed", "given"])
+def test_a_lost_penalty_mask_or_score_is_found(monkeypatch, lost):
+    answer = host_sampling.answer
+    monkeypatch.setattr(host_sampling, "answer", lambda q, x: answer(q._replace(**{lost: None}), x))
+    keep_rungs(monkeypatch, lambda name: name.startswith("penalties"))
+    assert verify("--backend", "torch")[0]["first_failure"] == "penalties, masks and scores"
+
+
 @pytest.mark.parametrize("ignored", [{"temperature": 1.0}, {"top_k": 0}, {"top_p": 1.0}])
 def test_a_wrong_sampler_fails_on_the_torch_backend(monkeypatch, ignored):
     draw_token = host_sampling.draw_token

@@ -80,11 +80,11 @@ class Ladder:
             probes = [Probe(name, ranks) for name in names]
             return partial(check_probes, probes, backend, Cache(given["cache_dir"]))
 
-        def tiny(*arguments: Any, **options: Any) -> Check:
+        def tiny(*arguments: Any, check: Any = model_checks.check_tiny, **options: Any) -> Check:
             shared = {name: given[name] for name in ("backend", "device", "cache_dir")}
             small = {"batch_size": 3, "max_length": 64, "chunk_size": 16, "dtype": "float32"}
             options = {**shared, **small, "tp_degree": ranks, **options}
-            return partial(model_checks.check_tiny, folder, *arguments, **options)
+            return partial(check, folder, *arguments, **options)
 
         one_row = {"batch_size": 1, "tp_degree": 1}
         ragged = 2, 8, (1, 7, 8, 9, 40), 10  # layers, window, prompt lengths, new tokens
@@ -104,6 +104,9 @@ class Ladder:
                 1, None, [600], 2, max_length=1024, chunk_size=512, **one_row
             ),
             "packed steps": tiny(1, None, (1, 3, 5, 4, 6), 4, batch_size=4, tp_degree=1),
+            "penalties, masks and scores": tiny(
+                check=model_checks.check_tiny_picks, batch_size=4, tp_degree=1
+            ),
             "whole slots": tiny(1, None, (1, 20, 9), 4, page_size=64, tp_degree=1),
             "scarce and shared pages": tiny(
                 1, None, (13, 21, 14, 9), 8, opening=8, page_size=4, cache_tokens=40, tp_degree=1

@@ -18,7 +18,7 @@ from neuron_mixtral.errors import CheckpointError, SettingsError
 from neuron_mixtral.loading import artifact
 from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.verify.outcome import require_close
-from neuron_mixtral.verify.sampler_checks import check_samplers
+from neuron_mixtral.verify.sampler_checks import check_picks, check_samplers
 
 TOP = 5
 VOCAB_SIZE = 509
@@ -76,6 +76,14 @@ def check_tiny(
     return found
 
 
+def check_tiny_picks(folder: Path, **options: Any) -> str:
+    reference, generator = save_tiny_mixtral(folder, 1, None), random.Random(0)
+    prompts = [generator.choices(range(VOCAB_SIZE), k=length) for length in (2, 30, 9, 5, 6)]
+    with NeuronMixtral.from_pretrained(folder, **options) as model:
+        check_picks(model, prompts, reference)
+    return "as in transformers"
+
+
 def check_checkpoint(source: str, options: dict[str, Any]) -> str:
     """`options` are those of `from_pretrained`. The two models are never in memory together."""
     with NeuronMixtral.from_pretrained(source, **options) as model:
@@ -124,7 +132,7 @@ def _load_reference(source: str, revision: str | None, layout: Layout) -> torch.
 
 
 def _answers(model: NeuronMixtral, prompts: list[list[int]], new_tokens: int) -> list[Completion]:
-    """Answers of different lengths, every other one with its logits read back."""
+    """Answers of different lengths, every other one with alternatives."""
     params = [
         SamplingParams(
             max_new_tokens=new_tokens + index % 3 * (new_tokens // 2),

@@ -1,10 +1,12 @@
-"""The graph's sampler and the host's, against transformers' filters."""
+"""A backend's samplers, against transformers' filters and penalties."""
+
+from typing import Any
 
 import torch
 
 from neuron_mixtral.api import NeuronMixtral
 from neuron_mixtral.core.sampling_params import SamplingParams
-from neuron_mixtral.verify.outcome import Mismatch
+from neuron_mixtral.verify.outcome import Mismatch, require_close
 
 DRAWS = 20
 ALLOWED = 2  # a draw can fall on the border between two tokens
@@ -14,22 +16,32 @@ TEMPERATURE, TOP_K, TOP_P = 0.8, 40, 0.9
 def check_samplers(
     model: NeuronMixtral, prompt: list[int], reference: torch.nn.Module | None
 ) -> None:
-    """Rounding moves the borders, so below float32 there is no `reference`, and the graph's sampler
-    is compared with the host's. The torch backend has only the host's."""
-    has_graphs = model._session.backend != "torch"
-    if reference is None and not has_graphs:
-        return
-    # Asking for alternatives moves sampling from the graph to the host, with the same draws.
-    drawn = {"the host's sampler": _draw(model, prompt, top_logprobs=1)}
-    if has_graphs:
-        drawn["the graph's sampler"] = _draw(model, prompt, top_logprobs=0)
-    if reference is not None:
-        drawn = {"transformers": _expected(model, prompt, reference), **drawn}
-    (judge, expected), *others = drawn.items()
-    for name, tokens in others:
+    """Rounding moves the borders, so below float32 there is no `reference`, and the filters are
+    given the model's own logits."""
+    expected = _expected(model, prompt, reference)
+    # Asking for alternatives moves sampling from the step to a pick graph, with the same draws.
+    names = "the step's sampler", "the pick graph's sampler"
+    for count, name in enumerate(["the host's sampler"] if model.backend == "torch" else names):
+        tokens = _draw(model, prompt, top_logprobs=count)
         differing = sum(a != b for a, b in zip(tokens, expected, strict=True))
         if differing > ALLOWED:
-            raise Mismatch(f"{name} and {judge} differ in {differing} of {DRAWS} draws")
+            raise Mismatch(f"{name} and transformers differ in {differing} of {DRAWS} draws")
+
+
+@torch.no_grad()
+def check_picks(model: NeuronMixtral, prompts: list[list[int]], reference: torch.nn.Module) -> None:
+    """In float32: the tables of penalties, a mask over half of the tokens, and prompts' scores."""
+    banned, count = list(range(0, model._session.layout.config.vocab_size, 2)), 8
+    asked: Any = {"max_new_tokens": count, "min_new_tokens": count, "repetition_penalty": 0.5}
+    answers = model.generate(prompts, stop_token_ids=banned, prompt_logprobs=True, **asked)
+    for prompt, done in zip(prompts, answers, strict=True):
+        ids = torch.tensor([prompt])
+        expected = reference.generate(ids, eos_token_id=banned, pad_token_id=0, **asked)
+        if done.token_ids != expected[0, len(prompt) :].tolist():
+            raise Mismatch("under a penalty and a mask, the tokens differ from transformers'")
+        scores = reference(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+        error = (scores - torch.tensor((done.prompt_logprobs or [])[1:])).abs().max()
+        require_close("a prompt's score", float(error), 5e-3)
 
 
 def _params(top_logprobs: int = 0) -> list[SamplingParams]:
@@ -52,12 +64,23 @@ def _draw(model: NeuronMixtral, prompt: list[int], top_logprobs: int) -> list[in
 
 
 @torch.no_grad()
-def _expected(model: NeuronMixtral, prompt: list[int], reference: torch.nn.Module) -> list[int]:
+def _expected(
+    model: NeuronMixtral, prompt: list[int], reference: torch.nn.Module | None
+) -> list[int]:
     """The token on which each seed's random number falls, in transformers' distribution."""
     from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
     ids = torch.tensor([prompt])
-    scores = TemperatureLogitsWarper(TEMPERATURE)(ids, reference(ids).logits[:, -1])
+    if reference is None:
+        logits = torch.empty(1, model._session.layout.config.vocab_size)
+        [own] = (
+            model.generate(prompt, max_new_tokens=1, top_logprobs=logits.shape[1]).top_logprobs
+            or ()
+        )
+        logits[0, list(own)] = torch.tensor(list(own.values()))
+    else:
+        logits = reference(ids).logits[:, -1]
+    scores = TemperatureLogitsWarper(TEMPERATURE)(ids, logits)
     scores = TopPLogitsWarper(TOP_P)(ids, TopKLogitsWarper(TOP_K)(ids, scores))
     requests = model._session.requests([prompt] * DRAWS, _params(), {})
     uniforms = torch.tensor([request.sequence.draw(len(prompt)).uniform for request in requests])

@@ -236,6 +236,13 @@ static int only_wait(model_t *model) {
   for (size_t row = 0; row < bytes / 4; row++)
     ((int32_t *)addresses[model->inputs])[row] = 259 + rand() % (32000 - 259);
   memset(addresses[model->inputs + 1], 0, bytes);
+  /* A pick graph gives 21 ids a row. The first obeys the row's mask: 16 bits to an int32, after 4. */
+  size_t rows = bytes / 4 / 21, width = 4 + 32000 / 16;
+  for (size_t row = 0; row < rows && model->info[0].size == rows * width * 4; row++) {
+    int32_t *mask = (int32_t *)addresses[0] + row * width + 4;
+    int32_t *id = (int32_t *)addresses[model->inputs] + row * 21;
+    while (!(mask[*id / 16] >> *id % 16 & 1)) *id = (*id + 1) % 32000;
+  }
   struct timespec until = {end, (end - (time_t)end) * 1e9};
   prctl(PR_SET_TIMERSLACK, 1);
   while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL)) continue;
