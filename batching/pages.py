@@ -45,7 +45,7 @@ class Pool(Protocol):
 
     def reserve(self, rows: int) -> Reservation: ...
 
-    def is_promised(self, sequence: Sequence) -> bool: ...
+    def promiser(self, sequence: Sequence) -> Sequence | None: ...
 
     def admit(self, sequence: Sequence, spare: int, most_references: int) -> bool: ...
 
@@ -96,14 +96,14 @@ class PagePool:
             )
         return Reservation(pages, pages * self.page_size, self.window)
 
-    def is_promised(self, sequence: Sequence) -> bool:
-        """Whether a running sequence is about to compute pages that this one could share."""
+    def promiser(self, sequence: Sequence) -> Sequence | None:
+        """The running sequence that is about to compute pages that this one could share."""
         if sequence.awaited_name not in self._promised:
             promised = (
                 name for name in reversed(self._shareable(sequence)) if name in self._promised
             )
             sequence.awaited_name = next(promised, b"")
-        return bool(sequence.awaited_name)
+        return self._promised.get(sequence.awaited_name)
 
     def admit(self, sequence: Sequence, spare: int, most_references: int) -> bool:
         """Give a sequence its longest cached prefix, and pages for the rest of what it knows.

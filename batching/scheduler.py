@@ -25,6 +25,7 @@ from neuron_mixtral.core.step import PENDING, Bucket, Row, Step
 
 # With a queue behind them, prompts wait up to this many steps for others to fill their graph.
 PATIENCE = 4
+_SHORT = 256  # tokens, which a step computes in about the time that it reads the weights
 _by_arrival, _pages = attrgetter("id"), attrgetter("pages")
 
 
@@ -60,6 +61,7 @@ class Scheduler:
         self.admission, self.pool, self.seats = admission, pool, settings.max_running
         self.counters, self.adapters = Counters(), AdapterPlaces(settings.max_adapters)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue with O(1) removal
+        self.unplaced: OrderedDict[Sequence, None] = OrderedDict()  # waiting for their adapters
         self.seated: list[Sequence] = []  # with no pages yet. Both lists are in order of arrival
         self.running: list[Sequence] = []
         self._graphs, self._pads = Graphs(prices, settings), prices is not None
@@ -84,6 +86,8 @@ class Scheduler:
         self.adapters.release(sequence)
         if sequence in self.waiting:
             del self.waiting[sequence]
+        elif sequence in self.unplaced:
+            del self.unplaced[sequence]
         elif sequence.admitted_at is None:
             self.seated.remove(sequence)
         else:
@@ -159,6 +163,8 @@ class Scheduler:
                 self.pool.advance(sequence)
         tokens = len(plan.decoding) + sum(count for _, count in plan.chunks)
         self.counters.steps += 1
+        for sequence, _ in plan.chunks:
+            sequence.active_at = self.counters.steps
         self.counters.computed_tokens += tokens
         self.counters.padding_tokens += plan.bucket.tokens - tokens if plan.bucket else 0
 
@@ -189,25 +195,34 @@ class Scheduler:
         while self.pool.references > self._most_references:
             self._preempt_newest()
 
-    def _admit(self) -> None:
+    def _seat(self) -> None:
+        """One whose adapter finds no place stands aside. Until it has one, no other takes any."""
         room = self.admission.room(len(self.running) + len(self.seated), self.seats)
-        self.seated += [self.waiting.popitem(False)[0] for _ in range(min(room, len(self.waiting)))]
+        while room > 0:
+            if self.unplaced and self.adapters.take(next(iter(self.unplaced))):
+                sequence, _ = self.unplaced.popitem(last=False)
+            elif self.waiting:
+                sequence, _ = self.waiting.popitem(last=False)
+                if sequence.adapter and (self.unplaced or not self.adapters.take(sequence)):
+                    self.unplaced[sequence] = None
+                    continue
+            else:
+                return
+            insort(self.seated, sequence, key=_by_arrival)
+            room -= 1
+
+    def _admit(self) -> None:
+        self._seat()
         if not self.seated:
             return
         # Half the sequences that will outgrow their pages get one kept back, or the newcomer would
         # be preempted at once.
         spare = sum(s.num_covered < s.max_tokens - 1 for s in self.running) // 2
-        is_place_awaited = False
         for sequence in list(self.seated):
-            if sequence.adapter and not sequence.placed:
-                # Behind one that waits for a place, none is taken, so that one will come free.
-                is_place_awaited = is_place_awaited or not self.adapters.take(sequence)
-                if is_place_awaited:
-                    continue
             is_oldest = not self.running or sequence.id < self.running[0].id
             if sequence.num_awaited:  # preempted with a token on its way
                 break
-            if not is_oldest and self.pool.is_promised(sequence):
+            if not is_oldest and self._awaits_pages(sequence):
                 continue
             while not self.pool.admit(sequence, 0 if is_oldest else spare, self._most_references):
                 if not is_oldest:
@@ -215,10 +230,16 @@ class Scheduler:
                 self._preempt_newest()
             self.seated.remove(sequence)
             insort(self.running, sequence, key=_by_arrival)
-            sequence.admitted_at = self.counters.steps
+            sequence.admitted_at = sequence.active_at = self.counters.steps
             if sequence.num_cached is None:
                 sequence.num_cached = sequence.num_computed
                 self.counters.cached_tokens += sequence.num_cached
+
+    def _awaits_pages(self, sequence: Sequence) -> bool:
+        """Pages that another is about to compute. A short prompt waits only for one that moves."""
+        if (other := self.pool.promiser(sequence)) is None:
+            return False
+        return len(sequence.tokens) > _SHORT or other.active_at == self.counters.steps
 
     def _preempt_newest(self) -> None:
         self.counters.preemptions += 1

@@ -32,6 +32,7 @@ class Sequence:
         self.first_unscored = 0 if params.prompt_logprobs else max_length
         self.id = 0  # in order of arrival
         self.admitted_at: int | None = None  # the step that gave it pages, while it has them
+        self.active_at = 0  # the step after its latest chunk, or else `admitted_at`
         self.finished = False
         self.adapter = adapter
         self.placed: Placed | None = None  # once its adapter has a place

@@ -1,10 +1,12 @@
 """LoRA adapters on every backend, against PEFT."""
 
+import copy
 import json
 import shutil
 from dataclasses import replace
 
 import gguf
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -19,6 +21,7 @@ from tests import commands, models
 from tests.adapters import ATTENTION, random_adapter
 from tests.gguf_files import write_gguf
 from tests.standins.runner import InstantRunner, drain, make_engine, shape_of, submit
+from tests.test_batching import steps_to_first_token
 from tests.test_picks import always_drafting
 
 OPENING = models.prompts(13, seed=9)[0]
@@ -134,6 +137,7 @@ def test_over_the_blocks_of_a_gguf(tmp_path):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
+        ("mixtral", {"target_parameters": [f"{layer}.{name}" for layer, name in enumerate(FUSED)]}),
         ("llama", {"target_modules": "all-linear"}),
         (
             "qwen2_moe",
@@ -241,6 +245,37 @@ def test_plan_counts_the_reserved_memory(tmp_path):
     expected = 32 * 8 * 16 * (3 * (4096 + 768) + 512 + 4096) * 2
     assert reserved["plans"][0]["adapters_bytes"] == expected
     assert bare["plans"][0]["headroom_bytes"] - reserved["plans"][0]["headroom_bytes"] == expected
+
+
+def test_requests_that_wait_for_a_place_take_no_seat():
+    engine = make_engine(InstantRunner(), shape_of((2,), (64,), max_adapters=1))
+    for name in "abbb":
+        submit(engine, [1], 50, adapter=name).sequence.adapter = Adapter(name, {})
+    assert steps_to_first_token(engine, submit(engine, [2], 1)) <= 2
+    drain(engine)
+    assert engine.stats()["adapter_loads"] == 2
+
+
+def test_requests_share_one_copy_of_their_adapter(mixtral, tuned):
+    with mixtral.load(adapters=sources(tuned), max_adapters=1) as model:
+        params = [SamplingParams(adapter=name) for name in [*tuned] * 3]
+        requests = model._session.requests([[5]] * len(params), params, {})
+    assert len({id(request.sequence.adapter) for request in requests}) == len(tuned)
+
+
+def test_an_adapter_on_the_hub_is_added_to_the_base_that_it_names(
+    mixtral, tuned, tmp_path, monkeypatch
+):
+    """Such a repository may hold the merged weights as well."""
+    repository = shutil.copytree(tuned["all"].path, tmp_path / "both")
+    copy.deepcopy(tuned["all"].reference).merge_and_unload().save_pretrained(repository)
+    edit = json.loads((repository / "adapter_config.json").read_text())
+    edit["base_model_name_or_path"] = "org/base"
+    (repository / "adapter_config.json").write_text(json.dumps(edit))
+    hub = {"org/base": mixtral.path, "org/tuned": repository}
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: hub[name])
+    with replace(mixtral, path="org/tuned").load() as model:
+        tuned["all"].assert_matches(model.generate(OPENING, max_new_tokens=4, logprobs=True))
 
 
 def test_adapters_take_turns_least_recently_used_first_and_none_starves():

@@ -286,6 +286,17 @@ TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=200, stateful_step_count=20)
 
 
+def test_damaged_prompts_that_follow_each_other_all_end():
+    shape = shape_of((4,), (MAX_LENGTH,), page_size=2)
+    engine = make_engine(device := HashDevice(shape, None, overlaps=True), shape)
+    device.pool, ended = engine.scheduler.pool, []
+    for step in range(10):
+        if step < 3:
+            submit(engine, [step, POISON, 1], 5)
+        ended += engine.step()
+    assert len(ended) == 3 and not engine.busy
+
+
 def steps_to_first_token(engine, request):
     for steps in range(1, 1000):
         if any(owner is request for owner, _ in engine.step()):
@@ -303,6 +314,14 @@ def test_a_short_prompt_behind_a_long_one_gets_a_token_within_three_steps(graphs
     for _ in range(head_start):
         engine.step()
     assert steps_to_first_token(engine, submit(engine, [3] * 20, 1)) <= 3
+
+
+def test_a_short_prompt_does_not_wait_for_pages_that_a_stalled_one_promised():
+    engine = make_engine(InstantRunner(), shape_of((8,), (8192,)))
+    for token, length in (1, 6000), (2, 6000), (3, 8000):
+        submit(engine, [token] * length, 1)
+    engine.step()
+    assert steps_to_first_token(engine, submit(engine, [3] * 40 + [4] * 10, 1)) <= 3
 
 
 def test_a_stream_of_short_prompts_does_not_starve_a_long_one():

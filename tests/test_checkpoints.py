@@ -109,7 +109,7 @@ def test_absent_keys_mean_what_they_mean_to_transformers(family):
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"attention_bias": True}, "attention_bias"),
         ({"quantization_config": {"quant_method": "awq"}}, "says AWQ, but no tensor is stored so"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2}}, "'longrope' is not supported"),
         ({"hidden_size": "64"}, "hidden_size must be an integer"),
         ({"vocab_size": None}, "has no vocab_size"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot be shared among 3"),

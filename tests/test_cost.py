@@ -77,6 +77,14 @@ def test_whole_slots_copy_nothing():
     assert cost.memory_bytes_at_most < 1.001 * cost.memory_bytes
 
 
+def unbatched(work):
+    found = Counter()
+    for each, count in work.products.items():
+        own = {name: getattr(each, name) / each.batch for name in ("stored_bytes", "unpacked")}
+        found[each._replace(batch=1, **own)] += count * each.batch
+    return found, work.collectives
+
+
 @pytest.mark.parametrize(
     ("layout", "bucket"),
     [
@@ -88,13 +96,6 @@ def test_whole_slots_copy_nothing():
     ids=["chosen", "int8-blocks", "plain", "dense"],
 )
 def test_the_price_of_a_shape_is_that_of_its_graph(layout, bucket):
-    def unbatched(work):
-        found = Counter()
-        for each, count in work.products.items():
-            one = each._replace(batch=1, stored_bytes=each.stored_bytes / each.batch)
-            found[one] += count * each.batch
-        return found, work.collectives
-
     assert unbatched(step_work(layout, bucket)) == unbatched(lowered_cost(layout, bucket).work)
 
 

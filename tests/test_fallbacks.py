@@ -32,7 +32,7 @@ def compile_(sdk, one_layer, tmp_path, monkeypatch):
                 "chunk_size 8": "NCC_EBVF030",
             },
         ),
-        ("batch=2 pick", {"batch_size 1": "NCC_EBVF030", "sampling host": "NCC_EVRF001"}),
+        ("batch=2 pick", {"sampling host": "NCC_EVRF001", "batch_size 1": "NCC_EBVF030"}),
     ],
     ids=["plainest", "fewer-rows"],
 )
@@ -50,6 +50,16 @@ def test_refusals_end_in_an_artifact_with_the_right_answers(
         prompts = models.prompts(1, 9, 40, 20)
         for done in model.generate(prompts, max_new_tokens=5, logprobs=True, top_logprobs=3):
             one_layer.assert_matches(done)
+
+
+def test_loading_serves_what_its_own_fallbacks_leave(sdk, one_layer, tmp_path, monkeypatch, caplog):
+    """The batch is too large, and then the graph for drafts too wide."""
+    monkeypatch.setenv("STAND_IN_REFUSE", "width=8 batch=2")
+    monkeypatch.setenv("STAND_IN_VERSION", tmp_path.name)
+    with one_layer.load(backend="neuron", tp_degree=1, chunk_size=8, speculate=9) as model:
+        for done in model.generate(models.prompts(1, 9, 20), max_new_tokens=3, logprobs=True):
+            one_layer.assert_matches(done)
+    assert "with batch_size 1." in caplog.text and "with speculate 4." in caplog.text
 
 
 def test_fallbacks_can_be_turned_off(compile_, caplog):

@@ -18,6 +18,7 @@ from neuron_mixtral.model.weights import checkpoint_shapes
 from neuron_mixtral.planning.graph_costs import step_cost
 from neuron_mixtral.planning.price import expert_method, step_work
 from tests import commands, models
+from tests.test_cost import unbatched
 from tests.gguf_files import through_gguf
 from tests.test_parity import assert_parity
 
@@ -111,7 +112,7 @@ def test_real_size_graphs_pass_the_rules_and_cost_what_was_priced(bucket):
     program = StepProgram.of(layout, bucket, expert_method(layout, bucket.tokens))
     [graph] = lower_all([program], Cache())
     step = step_cost(layout, bucket, graph, bucket.decode.context + bucket.prompt.context)
-    assert step.work == step_work(layout, bucket)
+    assert unbatched(step.work) == unbatched(step_work(layout, bucket))
     assert step.cost.memory_bytes_at_most > 5 * step.needed_bytes  # if nothing is fused
 
 

@@ -47,6 +47,15 @@ def test_as_gguf(saved, tmp_path):
     assert_right(replace(saved, path=write_gguf(saved.path, tmp_path / "model.gguf")))
 
 
+def test_an_older_gguf_with_no_keys_for_its_experts_widths(tmp_path):
+    def edit(writer):
+        for key in "expert_feed_forward_length", "expert_shared_feed_forward_length":
+            del writer.kv_data[0][f"qwen2moe.{key}"]
+
+    saved = models.random_model(tmp_path, "qwen2_moe")
+    assert_right(replace(saved, path=write_gguf(tmp_path, tmp_path / "model.gguf", edit=edit)))
+
+
 def test_a_dense_layer_among_sparse_ones_in_int8_on_three_ranks(tmp_path):
     saved = models.random_model(tmp_path, "qwen2_moe", mlp_only_layers=[0])
     assert_right(models.rounded_to_int8(saved), backend="sim", tp_degree=3, quantize="int8")

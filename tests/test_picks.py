@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from neuron_mixtral import NeuronMixtral, NeuronMixtralError, SamplingParams
+from neuron_mixtral.backends import pick_program
 from neuron_mixtral.backends.sim import SimDevice
 from neuron_mixtral.engine import session as sessions
 from neuron_mixtral.engine.drafts import Draft, Lookup
@@ -91,6 +92,17 @@ def test_scores_masks_and_penalties_survive_chunks_shared_pages_and_preemption(m
                 range(1 if len(ids) == len(p) else 1 - int(ids[-1]) % 2, 211, 2)
             ),
         )
+        assert each.token_ids == expected[0, len(prompt) :].tolist()
+
+
+def test_more_penalised_rows_than_the_tables_hold_take_turns(mixtral, monkeypatch):
+    monkeypatch.setattr(pick_program, "_MANY_ROWS", 2)
+    monkeypatch.setattr(pick_program, "_MOST_TABLE_BYTES", 0)
+    prompts, asked = models.prompts(5, 9, 2), {"max_new_tokens": 9, "repetition_penalty": 0.7}
+    with mixtral.load(backend="sim") as model:
+        done = model.generate(prompts, **asked)
+    for prompt, each in zip(prompts, done, strict=True):
+        expected = mixtral.reference.generate(torch.tensor([prompt]), **asked)
         assert each.token_ids == expected[0, len(prompt) :].tolist()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -106,12 +106,15 @@ class _Running:
         feeds = {buffers[name]: array for name, array in packed.feeds.items()}
         self.wait = self._device.execute(str(packed.bucket), feeds, [buffers[n] for n in FETCHES])
 
-    def results(self) -> list[Sampled | np.ndarray]:
+    def results(self, picker: Picker) -> list[Sampled | np.ndarray]:
         tokens, logprobs = (array.tolist() for array in self.wait())
-        return [
-            self.logits(index) if row.wants_logits else Sampled(tokens[place], logprobs[place])
-            for index, (row, place) in enumerate(zip(self._rows, self._packed.places, strict=True))
-        ]
+        places, rows = self._packed.places, enumerate(self._rows)
+        results: list[Sampled | np.ndarray] = [Sampled(tokens[at], logprobs[at]) for at in places]
+        wanted = [Query(index, len(row.tokens) - 1) for index, row in rows if row.wants_logits]
+        for query, logits in zip(wanted, picker.logits(self, wanted), strict=True):
+            # Only the step knows if an earlier token of the row was not finite.
+            results[query.row] = logits + 0 * logprobs[places[query.row]]
+        return results
 
     def tokens(self) -> np.ndarray:
         """By place, once the step and its queries have ended."""
@@ -175,7 +178,7 @@ class CompiledRunner:
             self._residents.bring_in(rows)
         running.start()
         self._latest = running
-        return running.results
+        return partial(running.results, self._picker)
 
     def pick(self, queries: list[Query]) -> Callable[[], list[Sampled]]:
         running = self._latest

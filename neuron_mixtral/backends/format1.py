@@ -234,8 +234,8 @@ class Slots:
     def reserve(self, rows: int) -> Reservation:
         return self._ring
 
-    def is_promised(self, sequence: Sequence) -> bool:
-        return False
+    def promiser(self, sequence: Sequence) -> None:
+        """A slot in use is never shared."""
 
     def admit(self, sequence: Sequence, spare: int, most_references: int) -> bool:
         """Take the slot that has been unused longest, unless another saves more tokens than it

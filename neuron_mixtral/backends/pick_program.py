@@ -23,6 +23,7 @@ from neuron_mixtral.model.sharding import Layout
 ALTERNATIVES = 20
 FEEDS, FETCHES = ("queries", "adjustments"), ("picked", "picked_logprobs")
 _FEW_ROWS, _MANY_ROWS = 4, 64
+_MOST_TABLE_BYTES = 2**28  # they come out of a core's reserve. More requests than that take turns
 
 
 class Integers(NamedTuple):
@@ -50,7 +51,8 @@ def pick_programs(layout: Layout) -> list["PickProgram"]:
     own = without_choices(layout).settings  # and it reads no page or adapter
     own = replace(own, cache_tokens=Settings.cache_tokens, page_size=Settings.page_size)
     own = replace(own, max_adapters=0, adapter_rank=0, adapter_targets=())
-    shared = settings.max_running, kept_tokens(settings)
+    seats = max(_MANY_ROWS, _MOST_TABLE_BYTES // (6 * layout.config.vocab_size))
+    shared = min(seats, settings.max_running), kept_tokens(settings)
     return [PickProgram(Layout(layout.config, own), rows, *shared) for rows in sizes]
 
 

@@ -2,8 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,12 +30,28 @@ class Picker(Protocol):
         """Called while the step runs. What it returns is called once, when the step has ended."""
         ...
 
+    def logits(self, step: Ran, queries: list[Query]) -> list[np.ndarray]:
+        """Once the step has ended."""
+        ...
+
 
 class HostPicker:
     """Where there are no pick graphs. It can answer only for a row's last token."""
 
     def prepare(self, step: Ran, queries: list[Query]) -> Callable[[], list[Sampled]]:
         return lambda: [host_sampling.answer(each, step.logits(each.row)) for each in queries]
+
+    def logits(self, step: Ran, queries: list[Query]) -> list[np.ndarray]:
+        return [step.logits(each.row) for each in queries]
+
+
+class _Batch(NamedTuple):
+    """One run of a pick graph."""
+
+    graph: Graph
+    queries: list[Query]
+    feeds: list[np.ndarray]
+    writes: list[tuple[str, int, np.ndarray]]  # seats to fill first, while the device is idle
 
 
 class DevicePicker:
@@ -48,51 +63,63 @@ class DevicePicker:
         self._no_seat = self._tables["seen"].shape[0] - 1
         # By serial, least recently used first: the seat, and the length that it is up to.
         self._seats: OrderedDict[int, tuple[int, int]] = OrderedDict()
-        self._unwritten: list[tuple[str, int, np.ndarray]] = []  # until the device is idle
 
     def warm_up(self) -> None:
         for graph in self._graphs.values():
-            self._run(graph, self._feeds(graph, [], []), [])
+            self._run(self._batch(graph, [], []))
 
     def prepare(self, step: Ran, queries: list[Query]) -> Callable[[], list[Sampled]]:
-        most, runs = max(self._graphs), []
+        batches = self._batches(step, queries)
+        return lambda: [sampled for batch in batches for sampled in self._run(batch)]
+
+    def logits(self, step: Ran, queries: list[Query]) -> list[np.ndarray]:
+        found = []
+        for batch in self._batches(step, queries):
+            found += [self._logits(batch, row) for row in range(len(self._run(batch)))]
+        return found
+
+    def _batches(self, step: Ran, queries: list[Query]) -> list[_Batch]:
+        most, batches = max(self._graphs), []
         for start in range(0, len(queries), most):
             part = queries[start : start + most]
             graph = next(graph for rows, graph in self._graphs.items() if rows >= len(part))
-            feeds = self._feeds(graph, part, [step.hidden_place(query) for query in part])
-            runs.append(partial(self._run, graph, feeds, part))
-        return lambda: [sampled for run in runs for sampled in run()]
+            batches.append(self._batch(graph, part, [step.hidden_place(each) for each in part]))
+        return batches
 
-    def _feeds(self, graph: Graph, queries: list[Query], places: list[int]) -> list[np.ndarray]:
+    def _batch(self, graph: Graph, queries: list[Query], places: list[int]) -> _Batch:
         integers, floats = (np.empty(graph.specs[n].shape, graph.specs[n].dtype) for n in FEEDS)
         head, masks = np.split(integers, [len(Integers._fields)], axis=1)
         head[:], masks[:] = Integers(0, self._no_seat, -1, -1), 0xFFFF
         floats[:] = *Floats(0, 1, 1), *Draw()
+        batch = _Batch(graph, queries, [integers, floats], [])
         for row, (query, place) in enumerate(zip(queries, places, strict=True)):
             seat, latest, offset, penalty = self._no_seat, -1, 0.0, 1.0
             if history := query.history:
-                seat, latest = self._seat(history), history.latest
+                seat, latest = self._seat(history, batch), history.latest
                 offset, penalty = history.offsets[latest], history.params.repetition_penalty
             head[row] = Integers(place, seat, latest, -1 if query.given is None else query.given)
             floats[row] = *Floats(offset, penalty, query.typical_p), *query.draw
             if query.allowed is not None:
                 masks[row] = query.allowed.view(np.uint16)
-        return [integers, floats]
+        return batch
 
-    def _seat(self, history: History) -> int:
+    def _seat(self, history: History, batch: _Batch) -> int:
         """A seat that lacks no more than the latest token, which the graph adds."""
         seat, length = self._seats.pop(history.serial, (len(self._seats), -2))
         if seat == self._no_seat:
             seat, _ = self._seats.popitem(last=False)[1]
         if history.length - length > 1:
             for name, row in ("seen", history.seen), ("offsets", history.offsets):
-                self._unwritten.append((name, seat, row.astype(numpy_dtype(self._tables[name]))))
+                batch.writes.append((name, seat, row.astype(numpy_dtype(self._tables[name]))))
         self._seats[history.serial] = seat, history.length
         return seat
 
-    def _run(self, graph: Graph, feeds: list[np.ndarray], queries: list[Query]) -> list[Sampled]:
-        while self._unwritten:
-            name, seat, entries = self._unwritten.pop()
+    def _logits(self, batch: _Batch, row: int) -> np.ndarray:
+        return self._device.read_row(self._buffers[batch.graph.name]["logits"], row)
+
+    def _run(self, batch: _Batch) -> list[Sampled]:
+        graph, queries, feeds, writes = batch
+        for name, seat, entries in writes:
             self._device.write_parts(name, [seat], lambda _: entries[None])  # noqa: B023 (used at once)
         buffers = self._buffers[graph.name]
         named = {buffers[name]: array for name, array in zip(FEEDS, feeds, strict=True)}
@@ -102,7 +129,7 @@ class DevicePicker:
         for row, query in enumerate(queries):
             (token, *best), (logprob, *theirs) = tokens[row], logprobs[row]
             if (count := query.alternatives) > len(best):
-                logits = self._device.read_row(buffers["logits"], row)
+                logits = self._logits(batch, row)
                 found.append(host_sampling.answer(query._replace(given=token), logits))
             else:
                 alternatives = dict(zip(best[:count], theirs, strict=False)) if count else None

@@ -62,10 +62,15 @@ class StepProgram:
     bucket: Bucket
     method: Method
     kept: int  # see `kept_tokens`
+    # Only where there is no pick graph: with a large vocabulary their buffers take gigabytes.
+    gives_logits: bool
 
     @staticmethod
-    def of(layout: Layout, bucket: Bucket, method: Method) -> "StepProgram":
-        return StepProgram(without_choices(layout), bucket, method, kept_tokens(layout.settings))
+    def of(
+        layout: Layout, bucket: Bucket, method: Method, gives_logits: bool = False
+    ) -> "StepProgram":
+        kept = kept_tokens(layout.settings)
+        return StepProgram(without_choices(layout), bucket, method, kept, gives_logits)
 
     @property
     def name(self) -> str:
@@ -89,5 +94,6 @@ class StepProgram:
         laid_out = Logits(logits)
         tokens = laid_out.draw(tensors["draws"])
         kept = primitives.scatter(tensors["hidden"], int_range(len(hidden), hidden), hidden)
-        results = {"tokens": tokens, "logprobs": laid_out.logprobs(tokens), "logits": logits}
+        results = {"tokens": tokens, "logprobs": laid_out.logprobs(tokens)}
+        results |= {"logits": logits} if self.gives_logits else {}
         return results | {"hidden": kept} | ops.new_cache

@@ -152,8 +152,9 @@ class AdapterFiles:
             raise self._unsupported(path)
         # With both adapted, the first is wrapped inside the second.
         is_outer = f"base_model.model.{owner}.base_layer.lora_A.weight" in self._reader.shapes
-        listed = str([self._raw.get("target_parameters"), self._raw.get("target_modules")])
-        is_first = path != owner or not (is_outer or re.search(r"\b(down_proj|w2)\b", listed))
+        listed = self._raw.get("target_parameters") or ()
+        is_down = any(f".{owner}.down_proj".endswith(f".{each}") for each in listed)
+        is_first = path != owner or not (is_outer or is_down)
         return f"{owner}.{'gate_up_proj' if is_first else 'down_proj'}"
 
     def _matrices(self, module: _Module) -> tuple[Tensor, Tensor]:

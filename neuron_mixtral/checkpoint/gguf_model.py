@@ -44,6 +44,11 @@ _KEYS = {
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "clip_qkv": "attention.clamp_kqv",
 }
+# Older files lack these keys, and their tensors tell.
+_WIDTHS = {
+    "moe_intermediate_size": "ffn_gate_exps",
+    "shared_expert_intermediate_size": "ffn_gate_shexp",
+}
 _YARN_KEYS = {
     "original_max_position_embeddings": "rope.scaling.original_context_length",
     "attention_factor": "rope.scaling.yarn_attn_factor",
@@ -110,6 +115,8 @@ class GgufCheckpoint:
         scaling = {ours: self._own(theirs) for ours, theirs in _YARN_KEYS.items()}
         scaling |= {"type": kind, "factor": factor}
         shapes = self._reader.shapes
+        for key, tensor in _WIDTHS.items():
+            raw[key] = raw[key] or shapes.get(f"blk.0.{tensor}.weight", [None] * 2)[-2:][0]
         return raw | {
             "model_type": family,
             "vocab_size": shapes.get("token_embd.weight", [None])[0],

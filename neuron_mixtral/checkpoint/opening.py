@@ -60,10 +60,10 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
 
 
 def _base_of(adapter: Location) -> Checkpoint:
-    """As in transformers, a model in the same folder wins over the one that the adapter names."""
+    """As in transformers, a model in the same local folder wins over the one that is named."""
     raw = read_object(adapter.folder / adapters.CONFIG)
     adapter_config.check(raw)
-    if (adapter.folder / "config.json").exists() or any(adapter.folder.glob("*.gguf")):
+    if not adapter.on_hub and (_has_weights(adapter.folder) or any(adapter.folder.glob("*.gguf"))):
         return _open_folder(adapter)
     name, revision = raw.get("base_model_name_or_path"), raw.get("revision")
     if not (name and isinstance(name, str)):

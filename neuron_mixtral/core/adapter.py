@@ -1,6 +1,7 @@
 """A LoRA adapter in memory, and the place that it has on a backend."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ class Update(NamedTuple):
     b: "Tensor"  # [..., rank, out], already scaled
 
 
-class Adapter(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Adapter:
     name: str
     updates: Mapping[str, Update]  # by the names in `checkpoint_shapes`
 

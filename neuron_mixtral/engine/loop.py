@@ -89,7 +89,7 @@ class Engine:
             **vars(scheduler.counters),
             "adapter_loads": scheduler.adapters.loads,
             "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting) + len(scheduler.seated),
+            "waiting": len(scheduler.waiting) + len(scheduler.unplaced) + len(scheduler.seated),
             "pages": pool.count,
             "pages_in_use": pool.in_use,
         }
@@ -131,7 +131,8 @@ class Engine:
         """Wait for a step, and give each of its requests its tokens."""
         results, drawn = launched.wait(), self._drawn(launched)
         for index, (sequence, result) in enumerate(zip(launched.sequences, results, strict=True)):
-            if sequence in launched.drafting:  # a draft that is rejected does no damage
+            # A rejected draft does no damage, and a discarded row's pages are forgotten already.
+            if sequence in launched.drafting or sequence in launched.discarded:
                 continue
             if not math.isfinite(result.logprob):
                 launched.is_damaged = True

@@ -27,7 +27,11 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 def _speculation(loaded: loader.Loaded, options: Options) -> Speculation | None:
     settings = loaded.layout.settings
-    most = settings.speculate if options.speculate is None else options.speculate
+    most = (
+        settings.speculate
+        if options.speculate is None
+        else min(options.speculate, settings.speculate)
+    )
     if not most:
         return None
     if loaded.prices:
@@ -44,8 +48,8 @@ class Session:
         self.backend, self.layout = loaded.backend, loaded.layout
         config, settings = self.layout.config, self.layout.settings
         scheduler = Scheduler(ADMISSIONS[options.batching], loaded.pool, settings, loaded.prices)
-        if options.batch_size:  # it may be below an artifact's
-            scheduler.seats = options.given()["batch_size"][-1]
+        if options.batch_size:  # it may be below an artifact's, or above what a fallback left
+            scheduler.seats = min(scheduler.seats, options.given()["batch_size"][-1])
         limits = settings.positions, loaded.pool.longest, loaded.why_no_picks
         self.prompts = Prompts(config, loaded.tokenizer, *limits, loaded.adapters)
         engine = Engine(loaded.runner, scheduler, config.vocab_size, _speculation(loaded, options))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from neuron_mixtral.checkpoint.adapters import AdapterFiles
 from neuron_mixtral.checkpoint.location import Location
@@ -29,12 +30,14 @@ class Adapters:
         self.names: list[str] = []
         self.files: dict[str, AdapterFiles] = {}  # of those that can be used
         self._faults: dict[str, str] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[str, threading.Lock] = {}
+        self._held: WeakValueDictionary[str, Adapter] = WeakValueDictionary()  # by any request
 
     def open(self, sources: Mapping[str, PathLike], config: ModelConfig, skips_bad: bool) -> None:
         """With `skips_bad`, a bad adapter fails only the requests that name it."""
         self.names, self._skips_bad = list(sources), skips_bad
         for name, source in sources.items():
+            self._locks[name] = threading.Lock()
             try:
                 self.files[name] = AdapterFiles(Location(source), config)
             except CheckpointError as fault:
@@ -71,7 +74,7 @@ class Adapters:
             raise RequestError(f"there is no adapter {validation.brief(name)}; {known}")
         if name not in self._faults:
             try:
-                with self._lock:
+                with self._locks[name]:
                     return self._read(name)
             except CheckpointError as fault:
                 self._faults[name] = str(fault)
@@ -79,12 +82,14 @@ class Adapters:
         raise RequestError(f"adapter {name} cannot be used: {self._faults[name]}")
 
     def _values(self, name: str) -> Adapter:
+        if held := self._held.get(name):
+            return held
         updates = self.files[name].read()
         # All tokens go through every place's tables, so one infinity would spoil them all.
         tensors = (tensor for update in updates.values() for tensor in update)
         if self._is_float16 and any(each.abs().max() > _FLOAT16_MAX for each in tensors):
             raise CheckpointError("it has values too large for float16; use bfloat16")
-        return Adapter(name, updates)
+        return self._held.setdefault(name, Adapter(name, updates))
 
     def _refuse(self, name: str, fault: NeuronMixtralError) -> None:
         if not self._skips_bad:

@@ -29,16 +29,22 @@ class Built(NamedTuple):
 
 def lower(design: Design, cache: Cache) -> dict[Bucket, Graph]:
     """The step graphs."""
-    return _lower(design, cache, with_picks=False)[0]
+    return dict(zip(design.buckets, lower_all(_steps(design, False), cache), strict=True))
+
+
+def _steps(design: Design, gives_logits: bool) -> list[StepProgram]:
+    layout = design.layout
+    return [
+        StepProgram.of(layout, bucket, expert_method(layout, bucket.tokens), gives_logits)
+        for bucket in design.buckets
+    ]
 
 
 def _lower(
     design: Design, cache: Cache, with_picks: bool
 ) -> tuple[dict[Bucket, Graph], dict[int, Graph]]:
-    layout = design.layout
-    programs = [StepProgram.of(layout, b, expert_method(layout, b.tokens)) for b in design.buckets]
-    picks = pick_programs(layout) if with_picks else []
-    graphs = iter(lower_all([*programs, *picks], cache))
+    picks = pick_programs(design.layout) if with_picks else []
+    graphs = iter(lower_all([*_steps(design, not with_picks), *picks], cache))
     return {b: next(graphs) for b in design.buckets}, {each.rows: next(graphs) for each in picks}
 
 
@@ -65,12 +71,21 @@ def _narrower(design: Design, _: Compiler, bucket: Bucket) -> dict[str, Any] | N
     """Halve whichever lane has more tokens. The pages stay, so other graphs' NEFFs still serve."""
     settings = design.layout.settings
     kept = {"page_size": settings.page_size, "cache_tokens": settings.cache_tokens}
+    if not bucket.decode.batch:  # it is for drafts
+        others = {"batch_size": settings.batch_size, "chunk_size": settings.chunk_size}
+        return {"speculate": settings.speculate // 2, **others, **kept}
     if bucket.prompt.width > max(1, bucket.decode.batch):
         return {"chunk_size": bucket.prompt.width // 2, "batch_size": settings.batch_size, **kept}
     if most := bucket.decode.batch // 2:
         sizes = (*(size for size in settings.batch_size if size < most), most)
         return {"batch_size": sizes, "chunk_size": settings.chunk_size, **kept}
     return None
+
+
+def _instead_of_picks(design: Design, compiler: Compiler, cause: str) -> list[Any]:
+    """Without pick graphs logits are read back, as in format 1, and there can be no drafts."""
+    flags = _public_flags(design, compiler, Bucket()) if cause == "flag" else None
+    return [flags, None if design.layout.settings.speculate else {"sampling": "host"}]
 
 
 # Each gives the settings to change, or None if it has nothing left to offer that graph.
@@ -108,8 +123,9 @@ def build(
     while True:
         graphs, picks = _lower(design, cache, with_picks)
         try:
-            done = iter(compile_all([*graphs.values(), *picks.values()], compiler, cache, jobs))
-            graphs, picks = {key: next(done) for key in graphs}, {key: next(done) for key in picks}
+            # Picks come first, since doing without them changes every step graph.
+            done = iter(compile_all([*picks.values(), *graphs.values()], compiler, cache, jobs))
+            picks, graphs = {key: next(done) for key in picks}, {key: next(done) for key in graphs}
             return Built(design, graphs, compiler, (*fallbacks,), picks)
         except Refused as refusal:
             offers: Iterable[dict[str, Any] | None]
@@ -117,12 +133,8 @@ def build(
                 offers = (
                     each(design, compiler, bucket) for each in remedies.get(refusal.cause, ())
                 )
-            else:  # a pick graph. Without those, logits are read back, as format 1 does
-                offers = (
-                    [{"sampling": "host"}]
-                    if remedies and not design.layout.settings.speculate
-                    else []
-                )
+            else:  # a pick graph
+                offers = _instead_of_picks(design, compiler, refusal.cause) if remedies else ()
             if (changes := next(filter(None, offers), None)) is None:
                 if not fallbacks:
                     raise
