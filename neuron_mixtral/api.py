@@ -19,6 +19,7 @@ from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.engine.session import Params, Session
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.text.tools.offer import read_tools
+from neuron_mixtral.text.variables import read_variables
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -129,6 +130,7 @@ class NeuronMixtral:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Any:
         """The `Completion` for one conversation, or a list of them for a list of conversations.
@@ -138,7 +140,8 @@ class NeuronMixtral:
         is_batch = _starts_with(messages, list | tuple)
         chats = messages if is_batch else [messages]
         offer = read_tools(tools, tool_choice, parallel_tool_calls)
-        requests = self._session.requests(chats, params, settings, True, offer)
+        variables = read_variables(chat_template_kwargs)
+        requests = self._session.requests(chats, params, settings, True, offer, variables)
         done = list(self._session.completions(requests))
         return done if is_batch else done[0]
 
@@ -150,6 +153,7 @@ class NeuronMixtral:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Generator[Piece, None, None]:
         """Yield a `Piece` for each new token of one prompt or one conversation.
@@ -158,7 +162,8 @@ class NeuronMixtral:
         """
         offer = read_tools(tools, tool_choice, parallel_tool_calls)
         is_chat = _starts_with(prompt, Mapping)
-        requests = self._session.requests([prompt], params, settings, is_chat, offer)
+        variables = read_variables(chat_template_kwargs)
+        requests = self._session.requests([prompt], params, settings, is_chat, offer, variables)
 
         def pieces() -> Generator[Piece, None, None]:
             with closing(self._session.run(requests)) as events:

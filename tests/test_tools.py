@@ -136,7 +136,7 @@ def test_nothing_about_a_tool_becomes_a_control_token_or_is_lost(template):
 def answer(tokenizer, parts, settings=None, **offer):
     """What a request makes of an answer. Each part is a token, or else text to write bytewise."""
     vocabulary = tokenizer._backend.get_vocab()
-    config = SimpleNamespace(vocab_size=len(vocabulary), eos_token_ids=())
+    config = SimpleNamespace(vocab_size=len(vocabulary), eos_token_ids=(), family="mixtral")
     params, tools = SamplingParams(**settings or {}), read_tools(TOOLS, **offer)
     request = Prompts(config, tokenizer, 999).request([5], params, True, tools)
     first_byte, pieces = vocabulary.get("<0x00>", 0), []

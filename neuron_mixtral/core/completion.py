@@ -20,6 +20,7 @@ class Piece:
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
     tool_calls: list[dict[str, Any]] | None = None  # those that this token ends, each whole
+    reasoning_content: str | None = None  # as in `Completion`
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Completion:
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
     # In OpenAI's shape: {id, type, function: {name, arguments}}, with the arguments as JSON text.
     tool_calls: list[dict[str, Any]] | None = None
+    # What a chat reply had in <think> tags, in the families that reason. `text` leaves it out.
+    reasoning_content: str | None = None
 
 
 def join_pieces(
@@ -56,4 +59,5 @@ def join_pieces(
         prompt_logprobs=pieces[0].prompt_logprobs if pieces else None,
         prompt_top_logprobs=pieces[0].prompt_top_logprobs if pieces else None,
         tool_calls=[call for piece in pieces for call in piece.tool_calls or ()] or None,
+        reasoning_content="".join(piece.reasoning_content or "" for piece in pieces) or None,
     )

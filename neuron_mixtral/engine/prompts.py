@@ -6,17 +6,25 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from neuron_mixtral.batching.sequence import Sequence
+from neuron_mixtral.checkpoint.families import FAMILIES
 from neuron_mixtral.core import validation
 from neuron_mixtral.core.completion import FinishReason
 from neuron_mixtral.core.config import ModelConfig
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.engine.request import Request
-from neuron_mixtral.engine.structure import Structures, require_compatible, structure_name
+from neuron_mixtral.engine.structure import (
+    Structures,
+    is_shaped,
+    require_compatible,
+    structure_name,
+)
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.loading.adapters import Adapters
+from neuron_mixtral.text.reasoning import CLOSE, AfterReasoning, Reasoning, first_stage
 from neuron_mixtral.text.stream import Detokenizer
 from neuron_mixtral.text.tokenizer import Tokenizer
 from neuron_mixtral.text.tools.offer import Tools
+from neuron_mixtral.text.variables import Variables
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,11 @@ class Prompts:
         return [
             id_ for id_ in dict.fromkeys(ids) if id_ is not None and id_ < self.config.vocab_size
         ]
+
+    @property
+    def thinks(self) -> bool:
+        """Whether a chat reply's reasoning is kept apart."""
+        return FAMILIES[self.config.family].thinks
 
     def encode(self, prompt: Any, keep_last: int | None = None) -> list[int]:
         """A text or a list of ids, as checked ids. `keep_last` cuts a text to so many tokens."""
@@ -69,9 +82,11 @@ class Prompts:
             )
         return self._ids("the prompt", prompt)
 
-    def encode_chat(self, messages: Any, tools: Tools | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: Any, tools: Tools | None = None, variables: Variables | None = None
+    ) -> list[int]:
         tokenizer = self.require_tokenizer("chat")
-        return self.encode(tokenizer.encode_chat(messages, self.max_length, tools))
+        return self.encode(tokenizer.encode_chat(messages, self.max_length, tools, variables))
 
     def request(
         self,
@@ -104,16 +119,25 @@ class Prompts:
         if params.min_new_tokens and len(sequence.endings) >= self.config.vocab_size:
             raise RequestError("min_new_tokens cannot be met: every token is a stop token")
         detokenizer = Detokenizer(self.tokenizer, ids, is_chat) if self.tokenizer else None
-        if not (name := structure_name(params, tools)):
-            return Request(sequence, detokenizer)
-        self.require_tokenizer(name)
-        require_compatible(name, params, endings)
-        if tools:
-            constraint, reader = self._structures.for_tools(tools, params, endings, ids)
+        constraint, reader = None, None
+        if name := structure_name(params, tools):
+            self.require_tokenizer(name)
+            require_compatible(name, params, endings)
+            if tools:
+                constraint, reader = self._structures.for_tools(tools, params, endings, ids)
+            else:
+                strips_space = bool(detokenizer and detokenizer.strips_space)
+                constraint = self._structures.for_text(params, endings, strips_space)
+        if not (is_chat and self.tokenizer and self.thinks):
             return Request(sequence, detokenizer, constraint, reader)
-        strips_space = bool(detokenizer and detokenizer.strips_space)
-        constraint = self._structures.for_text(params, endings, strips_space)
-        return Request(sequence, detokenizer, constraint)
+        start = self.tokenizer, first_stage(self.tokenizer, ids), is_shaped(params, tools)
+        if constraint:
+            closer = self.tokenizer.token_for(CLOSE)  # as a stop, it must still be able to come
+            early = [token for token in endings if token != closer]
+            constraint = AfterReasoning(
+                Reasoning(*start), constraint, early, self.config.vocab_size
+            )
+        return Request(sequence, detokenizer, constraint, reader, Reasoning(*start))
 
     @cached_property
     def _structures(self) -> Structures:

@@ -21,6 +21,7 @@ from neuron_mixtral.errors import NeuronMixtralError, RequestError
 from neuron_mixtral.loading import loader
 from neuron_mixtral.planning.exact_price import exact_price
 from neuron_mixtral.text.tools.offer import Tools
+from neuron_mixtral.text.variables import Variables
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -66,7 +67,10 @@ class Session:
         settings: dict[str, Any],
         is_chat: bool = False,
         tools: Tools | None = None,
+        variables: Variables | None = None,
     ) -> list[Request]:
+        if variables and not is_chat:
+            raise RequestError("chat_template_kwargs needs a chat, not a plain prompt")
         if isinstance(params, list | tuple):
             given = list(params)
             if len(given) != len(prompts):
@@ -81,7 +85,11 @@ class Session:
         reader, requests = self.prompts, []
         for index, prompt in enumerate(prompts):
             try:
-                ids = reader.encode_chat(prompt, tools) if is_chat else reader.encode(prompt)
+                ids = (
+                    reader.encode_chat(prompt, tools, variables)
+                    if is_chat
+                    else reader.encode(prompt)
+                )
                 requests.append(reader.request(ids, each[index % len(each)], is_chat, tools))
             except RequestError as fault:
                 if len(prompts) == 1:

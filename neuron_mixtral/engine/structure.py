@@ -20,6 +20,11 @@ def structure_name(params: SamplingParams, tools: Tools | None) -> str | None:
     return next((name for name, value in given.items() if value is not None), None)
 
 
+def is_shaped(params: SamplingParams, tools: Tools | None) -> bool:
+    """Whether a grammar has the answer from its first token."""
+    return bool(structure_name(params, None) or (tools and tools.required))
+
+
 def require_compatible(name: str, params: SamplingParams, endings: Collection[int]) -> None:
     """A finished grammar allows only an ending, so there must be one, and never held back."""
     for setting in ("ignore_eos", "min_new_tokens"):
@@ -59,7 +64,7 @@ class Structures:
         if params.json_schema is not None:
             self.for_text(params, endings, False)  # so that a fault in it is named as its own
         answer = None if tools.required else params.json_schema
-        is_free = not tools.required and answer is None
+        is_free = not is_shaped(params, tools)
         grammar = calls_grammar(syntax, tools, tokenizer.special_id, not is_free, answer)
         try:
             calls = self._grammars.follower("the grammar of the tools", grammar, endings)

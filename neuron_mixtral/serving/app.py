@@ -88,14 +88,18 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models", dependencies=[Depends(authorised)])
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(service.available().served.name)]}
+        served = service.available().served
+        names = served.name, *served.prompts.adapters.files
+        return {"object": "list", "data": [await model(name) for name in names]}
 
     @app.get("/v1/models/{name:path}", dependencies=[Depends(authorised)])
     async def model(name: str) -> dict[str, Any]:
         served = service.available().served
-        if name != served.name:
-            raise Refusal(404, f"the model here is {served.name!r}, not {validation.brief(name)}")
-        card = {"id": served.name, "object": "model", "created": started}
+        is_adapter = name in served.prompts.adapters.files
+        if name != served.name and not is_adapter:
+            raise Refusal(404, f"there is no model {validation.brief(name)}; /v1/models lists them")
+        card = {"id": name, "object": "model", "created": started}
+        card |= {"parent": served.name} if is_adapter else {}
         return card | {"owned_by": "neuron-mixtral", "max_model_len": served.prompts.longest}
 
     @app.get("/info", dependencies=[Depends(authorised)])

@@ -6,21 +6,27 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from neuron_mixtral.core import validation
 from neuron_mixtral.core.completion import Piece
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.engine.prompts import Prompts
 from neuron_mixtral.engine.request import Request
 from neuron_mixtral.engine.structure import structure_name
-from neuron_mixtral.errors import RequestError
+from neuron_mixtral.errors import RequestError, SettingsError
 from neuron_mixtral.serving import offload
 from neuron_mixtral.serving.offload import checkpoint
 from neuron_mixtral.serving.wire import encode_json, encode_line
 from neuron_mixtral.text.tools.offer import Tools
+from neuron_mixtral.text.variables import Variables
 
 MAX_SEQUENCES = 128  # in one call
 ENTRY_BYTES = 100  # about what a token or an alternative takes, in memory and in a reply
 # How every refusal of a prompt for its length begins.
 _TOO_LONG = re.compile(r"the prompt( has|'s) \d+ (tokens|characters|messages)")
+
+
+class UnknownModel(RequestError):
+    """A 404 in every dialect."""
 
 
 @dataclass(frozen=True)
@@ -32,16 +38,56 @@ class Served:
     max_prompt_tokens: int | None
     lmi_streaming: str = "asked"
 
+    def __post_init__(self) -> None:
+        if self.name in self.prompts.adapters.names:
+            raise SettingsError(f"adapter {self.name} has the model's own name; give it another")
+
+    def adapter_named(self, field: str, name: Any) -> str | None:
+        """The adapter that a field chooses, or None for the base. A name is only looked up."""
+        names = self.prompts.adapters.names
+        if name in (None, "", self.name) or (field == "model" and not names):
+            return None
+        if not names:
+            raise RequestError(f"{field} is not supported: this server has no adapters")
+        if validation.text(RequestError, field, name) not in names:
+            raise UnknownModel(
+                f"{field} {validation.brief(name)} does not exist: it is neither the base model "
+                f"nor one of the adapters, {', '.join(names)}"
+            )
+        return name
+
+    def request(
+        self,
+        ids: list[int],
+        params: SamplingParams,
+        is_chat: bool = False,
+        tools: Tools | None = None,
+    ) -> Request:
+        if params.adapter is not None:
+            try:
+                self.prompts.adapters.get(params.adapter)
+            except RequestError:  # its message has the server's paths
+                raise RequestError(
+                    f"adapter {params.adapter} cannot be used: it is damaged, or does not fit this "
+                    "model. The server's log has the cause"
+                ) from None
+        return self.prompts.request(ids, params, is_chat, tools)
+
     def encode(
         self,
         prompt: Any,
         is_chat: bool = False,
         keep_last: int | None = None,
         tools: Tools | None = None,
+        variables: Variables | None = None,
     ) -> list[int]:
         checkpoint()
         prompts = self.prompts
-        ids = prompts.encode_chat(prompt, tools) if is_chat else prompts.encode(prompt, keep_last)
+        ids = (
+            prompts.encode_chat(prompt, tools, variables)
+            if is_chat
+            else prompts.encode(prompt, keep_last)
+        )
         if self.max_prompt_tokens and len(ids) > self.max_prompt_tokens:
             raise RequestError(
                 f"the prompt has {len(ids)} tokens, and the limit is {self.max_prompt_tokens}"
@@ -96,8 +142,14 @@ class Call(ABC):
         """`prepare`, without holding up the event loop. `size` is that of the body."""
         if structure_name(self.params, self.tools):
             await offload.compile_grammars(self.prepare)
+        elif self._has_adapters:
+            await offload.read_adapters(self.prepare)
         else:
             await offload.run(size, self.prepare)
+
+    @property
+    def _has_adapters(self) -> bool:
+        return self.params.adapter is not None
 
     @property
     def reply_size(self) -> int:
@@ -155,6 +207,8 @@ class Call(ABC):
     @classmethod
     def refusal(cls, fault: RequestError, served: Served) -> tuple[int, str]:
         """The status and the message for a bad request."""
+        if isinstance(fault, UnknownModel):
+            return 404, str(fault)
         message, limit = str(fault), served.prompts.longest
         if _TOO_LONG.match(message):
             # Clients know this error by its words, and LiteLLM has others for each provider.

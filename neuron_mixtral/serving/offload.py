@@ -21,6 +21,7 @@ THREADS = sum(_THREADS_BY_SIZE.values())
 _LANES = {size: ThreadPoolExecutor(count, "offload") for size, count in _THREADS_BY_SIZE.items()}
 # A short schema can take a second to compile, so those jobs have threads of their own.
 _GRAMMAR_LANE = ThreadPoolExecutor(4, "grammar")
+_ADAPTER_LANE = ThreadPoolExecutor(4, "adapter")  # whose jobs may wait for a disk
 _job = threading.local()
 
 
@@ -34,6 +35,10 @@ async def run(size: int, function: Callable[..., T], *arguments: Any) -> T:
 
 async def compile_grammars(function: Callable[[], T]) -> T:
     return await _run_in(_GRAMMAR_LANE, function)
+
+
+async def read_adapters(function: Callable[[], T]) -> T:
+    return await _run_in(_ADAPTER_LANE, function)
 
 
 async def _run_in(lane: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any) -> T:

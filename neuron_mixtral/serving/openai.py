@@ -19,6 +19,7 @@ from neuron_mixtral.serving.prompt_tokens import likeliest, scored, spelled
 from neuron_mixtral.serving.structured import read_structure
 from neuron_mixtral.text.tools import offer
 from neuron_mixtral.text.tools.offer import Tools
+from neuron_mixtral.text.variables import Variables, read_variables
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", None: None}
 _MOST_SILENT = 16  # tokens. A call is sent whole, and a long silence makes clients give up
@@ -43,6 +44,7 @@ class _OpenAiCall(Call):
     chunk_object: ClassVar[str]
     is_chat: ClassVar[bool]
     alternatives: int  # for each token of an answer
+    variables: Variables | None = None
 
     def read(self, body: dict[str, Any]) -> None:
         fields = Fields("the body", body)
@@ -54,7 +56,8 @@ class _OpenAiCall(Call):
         stream_options.finish()
         self.choices = fields.count("n", 1, 1, MAX_SEQUENCES)
         fields.only(best_of=(1, self.choices))
-        fields.ignore("model", "user", "metadata", "store", "service_tier")
+        adapter = self.served.adapter_named("model", fields.take("model"))
+        fields.ignore("user", "metadata", "store", "service_tier")
         fields.ignore("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
         fields.ignore("safety_identifier", "request_id")
         fields.only(priority=(0,), return_token_ids=(False,), return_tokens_as_token_ids=(False,))
@@ -66,24 +69,24 @@ class _OpenAiCall(Call):
             settings["prompt_logprobs"] = True
         settings["top_logprobs"] = max(self.alternatives, self.prompt_alternatives or 0)
         settings |= fields.sampling() | read_structure(fields)
-        self.params = SamplingParams(**{"temperature": 1.0, **settings})
+        self.params = SamplingParams(**{"temperature": 1.0, **settings}, adapter=adapter)
         fields.finish()
         self.count = len(self.prompts) * self.choices
         require_few(self.count)
         self.head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": self.served.name,
+            "model": adapter or self.served.name,
         }
 
     def _build(self) -> list[Request]:
         requests = []
         for prompt in self.prompts:
-            ids = self.served.encode(prompt, self.is_chat, tools=self.tools)
+            ids = self.served.encode(prompt, self.is_chat, None, self.tools, self.variables)
             for index in range(self.choices):
                 checkpoint()
                 params = for_choice(self.params, index)
-                requests.append(self.served.prompts.request(ids, params, self.is_chat, self.tools))
+                requests.append(self.served.request(ids, params, self.is_chat, self.tools))
         return requests
 
     @abstractmethod
@@ -104,7 +107,7 @@ class _OpenAiCall(Call):
         pieces = self.pieces[index]
         newest = pieces[-1]
         has_news = newest.text or newest.tool_calls or newest.finish_reason or self._has_logprobs
-        if not has_news and (len(pieces) - 1) % _MOST_SILENT:
+        if not (has_news or newest.reasoning_content) and (len(pieces) - 1) % _MOST_SILENT:
             return []
         choices = [self._choice(index, len(pieces) - 1)]
         usage = _usage([self.requests[index]], self._length(index)) if self.usage_in_each else {}
@@ -247,13 +250,13 @@ class ChatCall(_OpenAiCall):
     reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _read_own(self, fields: Fields) -> tuple[list[Any], dict[str, Any]]:
-        messages, self.tools = read_chat(fields, self.served)
+        messages, self.tools, self.variables = read_chat(fields, self.served)
         logprobs = fields.flag("logprobs")
         self.alternatives = fields.count("top_logprobs", 0, 0, MAX_ALTERNATIVES)
         if self.alternatives and not logprobs:
             raise RequestError("top_logprobs needs logprobs to be true")
         fields.only(echo=(False,), modalities=(["text"],), safe_prompt=(False,))
-        fields.only(reasoning_effort=("none",), verbosity=("medium",))
+        fields.only(verbosity=("medium",))
         fields.ignore("prediction")  # it only saves time
         limit = fields.count("max_completion_tokens", fields.count("max_tokens", None, 1), 1)
         return [messages], {"max_new_tokens": limit, "logprobs": logprobs}
@@ -272,6 +275,8 @@ class ChatCall(_OpenAiCall):
         pieces = self.pieces[index][start:]
         message: dict[str, Any] = {} if start else {"role": "assistant"}
         message["content"] = "".join(piece.text for piece in pieces)
+        if thought := "".join(piece.reasoning_content or "" for piece in pieces):
+            message["reasoning_content"] = thought
         if new := sum(len(piece.tool_calls or ()) for piece in pieces):
             calls = self._calls(index)
             if self.streams:
@@ -289,7 +294,9 @@ class ChatCall(_OpenAiCall):
         return {**entry(piece.token_id, piece.logprob), "top_logprobs": top}
 
 
-def read_chat(fields: Fields, served: Served) -> tuple[list[dict[str, Any]], Tools | None]:
+def read_chat(
+    fields: Fields, served: Served
+) -> tuple[list[dict[str, Any]], Tools | None, Variables]:
     """Takes the fields that decide a chat's prompt."""
     messages, max_length = fields.take("messages"), served.prompts.max_length
     if not isinstance(messages, list):
@@ -299,11 +306,15 @@ def read_chat(fields: Fields, served: Served) -> tuple[list[dict[str, Any]], Too
             f"the prompt has {len(messages)} messages, but max_length is {max_length} tokens"
         )
     tools = offer.read_tools(*map(fields.take, offer.KEYWORDS))
-    fields.only(chat_template_kwargs=({},))
+    variables = read_variables(fields.take("chat_template_kwargs"))
+    if (effort := fields.take("reasoning_effort")) not in (None, "none"):
+        raise RequestError(f"reasoning_effort = {validation.brief(effort)} is not supported")
+    if effort and served.prompts.thinks:
+        variables = {"enable_thinking": False, **variables}
     fields.only(functions=([],), function_call=("none", "auto"))
     fields.only(add_generation_prompt=(True,), continue_final_message=(False,))
     fields.only(add_special_tokens=(False,))
-    return [_plain_message(message) for message in messages], tools
+    return [_plain_message(message) for message in messages], tools, variables
 
 
 def _plain_message(message: Any) -> dict[str, Any]:

@@ -33,13 +33,16 @@ class TgiCall(Call):
         fields = Fields("parameters", given)
         is_asked = top.flag("stream") | fields.flag("stream")
         salt = top.cache_salt()
-        top.ignore("options", "model")
+        named = {"adapter_id": fields.take("adapter_id")}
+        named |= {name: top.take(name) for name in ("adapters", "model")}
+        top.ignore("options")
         top.finish()
 
         self.is_list = isinstance(inputs, list)
         self.texts = inputs if self.is_list else [inputs]
         self.count = len(self.texts)
         require_few(self.count)
+        self.adapters = self._adapters(named)
         self.streams = self._streams(is_asked)
         if self.streams and len(self.texts) > 1:
             raise RequestError("stream takes one input, not a list")
@@ -53,11 +56,33 @@ class TgiCall(Call):
 
     def _build(self) -> list[Request]:
         requests = []
-        for text in self.texts:
+        each = {name: replace(self.params, adapter=name) for name in self.adapters if name}
+        for text, adapter in zip(self.texts, self.adapters, strict=True):
             validation.text(RequestError, "inputs", text)
             ids = self.served.encode(text, keep_last=self.truncate)
-            requests.append(self.served.prompts.request(ids, self.params))
+            requests.append(self.served.request(ids, each[adapter] if adapter else self.params))
         return requests
+
+    def _adapters(self, named: dict[str, Any]) -> list[str | None]:
+        """One for each input. LMI's `adapters` may be a list, in which "" is the base."""
+        chosen: dict[str, list[str | None]] = {}
+        for field, value in named.items():
+            is_each = field == "adapters" and isinstance(value, list) and value
+            names = value if is_each else [None if value == [] else value] * self.count
+            if len(names) != self.count:
+                raise RequestError(f"there are {len(names)} adapters for {self.count} inputs")
+            if any(found := [self.served.adapter_named(field, name) for name in names]):
+                chosen[field] = found
+        if len(set(map(tuple, chosen.values()))) > 1:
+            raise RequestError(f"{' and '.join(chosen)} name different adapters")
+        return next(iter(chosen.values()), [None] * self.count)
+
+    @property
+    def _has_adapters(self) -> bool:
+        return any(self.adapters)
+
+    def _adapter_id(self, index: int) -> dict[str, Any]:
+        return {"adapter_id": self.adapters[index]} if self.adapters[index] else {}
 
     def _streams(self, is_asked: bool) -> bool:
         return is_asked or self.always_streams
@@ -93,7 +118,7 @@ class TgiCall(Call):
     def reply(self) -> Any:
         replies: list[dict[str, Any]] = []
         for index, pieces in enumerate(self.pieces):
-            replies.append({"generated_text": self._text(index)})
+            replies.append({"generated_text": self._text(index), **self._adapter_id(index)})
             if self.details:
                 details = {**self._details(index), "prefill": self._prefill(index)}
                 details["tokens"] = map(self._token, pieces)
@@ -109,7 +134,7 @@ class TgiCall(Call):
             event["top_tokens"] = self._top_tokens(piece)
         event["generated_text"] = self._text(index) if piece.finish_reason else None
         event["details"] = self._details(index) if piece.finish_reason and self.details else None
-        return [event]
+        return [event | (self._adapter_id(index) if piece.finish_reason else {})]
 
     @staticmethod
     def error(status: int, message: str) -> Any:
@@ -179,8 +204,10 @@ class LmiCall(TgiCall):
     def events(self, index: int) -> list[Any]:
         piece = self.pieces[index][-1]
         event = {"token": self._token(piece)}
-        last = {"generated_text": self._text(index)} if piece.finish_reason else {}
-        return [event | last | ({"details": self._details(index)} if last else {})]
+        if not piece.finish_reason:
+            return [event]
+        last = {"generated_text": self._text(index), "details": self._details(index)}
+        return [event | last | self._adapter_id(index)]
 
     @staticmethod
     def error(status: int, message: str) -> Any:

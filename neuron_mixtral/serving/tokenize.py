@@ -49,12 +49,13 @@ class VllmTokenizeCall(_TokenizeCall):
 
     def read(self, body: dict[str, Any]) -> None:
         fields = Fields("the body", body)
-        fields.ignore("model")
+        self.served.adapter_named("model", fields.take("model"))  # all share one tokenizer
         fields.only(return_token_strs=(False,))
         if body.get("messages") is not None:
-            messages, tools = read_chat(fields, self.served)
+            messages, tools, variables = read_chat(fields, self.served)
             fields.finish()
-            self.ids = self._tokenizer.encode_chat(messages, self.served.prompts.max_length, tools)
+            max_length = self.served.prompts.max_length
+            self.ids = self._tokenizer.encode_chat(messages, max_length, tools, variables)
         else:
             text = validation.text(RequestError, "prompt", fields.take("prompt"))
             add_special_tokens = fields.flag("add_special_tokens", True)

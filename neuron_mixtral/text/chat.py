@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from neuron_mixtral.core import validation
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.text import turns
 from neuron_mixtral.text.turns import Message
+from neuron_mixtral.text.variables import Variables
 
 Definitions = list[dict[str, Any]]  # of tools
 # Stands for a message's text, to see whether a template prints it. No filter changes digits.
@@ -21,6 +22,7 @@ class ChatTemplate:
     source: str
     special: Mapping[str, str]  # bos_token and so on
     system_goes_last: bool  # which user turn takes the system text, if the template will not
+    variables: Variables = field(default_factory=dict)  # the caller's, for one chat
 
     def render(self, messages: list[Message], tools: Definitions | None = None) -> str:
         """The messages as they are if the template takes them all, or else rearranged."""
@@ -60,7 +62,7 @@ class ChatTemplate:
                 tools=tools,
                 chat_template=self.source,
                 add_generation_prompt=True,
-                **self.special,
+                **{**self.variables, **self.special},
             )
         except Exception as fault:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template refused these messages: {fault}") from fault

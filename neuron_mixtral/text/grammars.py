@@ -24,14 +24,13 @@ class Grammars:
         self._size = vocab_size
         self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, vocab_size)))
         self._compiled = lru_cache(CACHED)(self._compile)
-        self._bits = lru_cache(8)(self._set_bits)
 
     def follower(self, name: str, grammar: str, endings: Collection[int]) -> "Follower":
         """`name` is for messages. `endings` are allowed only where the grammar may end."""
         matcher = self._compiled(grammar)
         if isinstance(matcher, str):
             raise RequestError(f"{name} is invalid or not supported: {matcher}")
-        bits = self._bits(frozenset(endings))
+        bits = mask_of(frozenset(endings), self._size)
         return Follower(name, matcher, self._vocabulary, bits)
 
     def _compile(self, grammar: str) -> LLMatcher | str:
@@ -40,10 +39,14 @@ class Grammars:
         matcher.compute_bitmask()  # some faults show only now
         return _fault(matcher) if matcher.is_error() else matcher
 
-    def _set_bits(self, tokens: frozenset[int]) -> np.ndarray:
-        flags = np.zeros(-(-self._size // 32) * 32, bool)
-        flags[list(tokens)] = True
-        return np.packbits(flags, bitorder="little").view(np.int32)
+
+@lru_cache(16)
+def mask_of(tokens: frozenset[int], vocab_size: int, inverted: bool = False) -> np.ndarray:
+    """The mask that allows `tokens`, or all the others. It is shared, so never changed."""
+    flags = np.zeros(-(-vocab_size // 32) * 32, bool)
+    flags[:vocab_size] = inverted
+    flags[list(tokens)] = not inverted
+    return np.packbits(flags, bitorder="little").view(np.int32)
 
 
 class Follower:

@@ -1,9 +1,11 @@
 """A checkpoint's tokenizer and chat template."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,9 @@ from neuron_mixtral.text.files import read_object, read_optional_object, read_te
 from neuron_mixtral.text.tools import history
 from neuron_mixtral.text.tools.formats import FORMATS, ToolFormat
 from neuron_mixtral.text.tools.offer import Tools
+from neuron_mixtral.text.variables import Variables
+
+log = logging.getLogger(__name__)
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Ends the name of a piece that is spelled like an earlier one, since names must differ.
@@ -26,6 +31,7 @@ DUPLICATE, _DUPLICATE = "<duplicate {}>", re.compile(r"<duplicate \d+>$")
 _SAVED_BY_US = "saved_by_neuron_mixtral"
 # A longer text is refused unread if it cannot fit, since megabytes take seconds to encode.
 _ALWAYS_ENCODED = 2**17
+_MOST_WARNINGS = 16  # a server's clients must not be able to fill its log
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -36,6 +42,7 @@ def byte_alphabet() -> dict[str, int]:
 
 
 _BYTES = byte_alphabet()
+_LETTERS = {byte: letter for letter, byte in _BYTES.items()}
 
 
 class Tokenizer:
@@ -60,6 +67,7 @@ class Tokenizer:
         self._byte_level = b'"ByteLevel"' in decoder
         self._longest_piece = max(map(len, backend.get_vocab()))
         self._bytes: dict[int, bytes] = {}
+        self._unread: set[str] = set()  # variables that have had their warning
         # SentencePiece marks the start of a text with a space, which decoding takes off again.
         self.strips_first_space = not self._byte_level and self._decode_pieces("▁a") == "a"
 
@@ -115,24 +123,41 @@ class Tokenizer:
         return kept + ids[len(ids) - keep_last + len(kept) :]
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], max_length: int, tools: Tools | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        max_length: int,
+        tools: Tools | None = None,
+        variables: Variables | None = None,
     ) -> list[int]:
         """Only the template writes control tokens: what the messages spell stays text."""
         checked, template = turns.checked(messages), self._template
+        self._warn_of_unread(variables := variables or {})
         self._require_room(sum(len(message["content"]) for message in checked), max_length)
         try:
             if tools or history.has_tools(checked):
                 controls, offered = self._tool_controls, tools.definitions if tools else []
                 chat = history.checked(checked, lambda size: self._require_room(size, max_length))
-                text = self.tool_format.render(chat, offered, controls.escape)
+                template = replace(template, variables=controls.escape(variables))
+                form = replace(self.tool_format, template=template)
+                text = form.render(chat, offered, controls.escape)
                 validation.text(RequestError, "the rendered chat", text)
             else:
                 controls = self._controls
+                template = replace(template, variables=controls.escape(variables))
                 text = template.render(controls.escape(checked))
         except RecursionError:
             raise RequestError("a message is nested too deeply") from None
         self._require_room(len(text), max_length)
         return _encode(controls.backend_for(text), text, False)
+
+    def _warn_of_unread(self, variables: Variables) -> None:
+        """Not an error, since clients send the same ones to every model."""
+        for name in variables.keys() - self._unread:
+            if len(self._unread) >= _MOST_WARNINGS:
+                return
+            if not any(name in source for source in self._templates.values()):
+                self._unread.add(name)
+                log.warning("The chat template does not read %s, so it has no effect", name)
 
     @cached_property
     def tool_format(self) -> ToolFormat:
@@ -187,6 +212,20 @@ class Tokenizer:
     def special_id(self, text: str) -> int | None:
         token = self._backend.token_to_id(text)
         return token if token is not None and self.is_special(token) else None
+
+    def token_for(self, text: str) -> int | None:
+        """The one token that spells an ASCII text, if there is one."""
+        if self._byte_level:
+            text = "".join(_LETTERS[byte] for byte in text.encode())
+        token = self._backend.token_to_id(text)
+        if token is None and len(text) == 1:
+            return self._backend.token_to_id(f"<0x{ord(text):02X}>")
+        return token
+
+    def bytewise(self, data: bytes) -> list[int]:
+        """A token for each byte."""
+        names = (_LETTERS[byte] if self._byte_level else f"<0x{byte:02X}>" for byte in data)
+        return [token for token in map(self._backend.token_to_id, names) if token is not None]
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. Empty for an id beyond the tokenizer."""

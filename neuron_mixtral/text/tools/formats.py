@@ -56,6 +56,11 @@ class Mistral(ToolFormat):
         def text(value: str) -> str:
             return value and self.space + escape(value)
 
+        if used := [name for name in self.template.variables if name in self.template.source]:
+            raise RequestError(
+                f"{used[0]} in chat_template_kwargs cannot be combined with Mistral's tool format, "
+                "which does not use the template"
+            )
         chat = turns.without_system(turns.alternating(messages), in_last=True)
         last_user = max((n for n, turn in enumerate(chat) if turn["role"] == "user"), default=None)
         if last_user is None:
