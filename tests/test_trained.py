@@ -1,14 +1,17 @@
 """Trained models. They share one file, and so one process, so that no two are in memory at once."""
 
 import gc
+from contextlib import nullcontext
 
 import openai
 import pydantic
 import pytest
+import torch
 
-from neuron_mixtral import NeuronMixtral
-from tests import models, quality
-from tests.servers import LocalServer
+from neuron_mixtral import Completion, NeuronMixtral
+from tests import commands, models, quality
+from tests.adapters import ATTENTION
+from tests.servers import LocalServer, Server
 
 pytestmark = pytest.mark.slow
 QUESTIONS = ["Hi", "What is the capital of France?", "List three primes, and say why each is one."]
@@ -89,3 +92,44 @@ def test_granite_serves_an_agent():
             result = {"role": "tool", "tool_call_id": call.id, "content": "17 degrees"}
             [choice] = create(messages=[*messages, choice.message, result], **asked).choices
             assert "17" in choice.message.content and choice.finish_reason == "stop"
+
+
+def test_an_adapter_trained_on_smollm_answers_through_serve_as_under_peft(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoTokenizer
+
+    tokenizer, base = (
+        AutoTokenizer.from_pretrained(models.SMOLLM),
+        models.trained_model(models.SMOLLM),
+    )
+    messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Who are you?"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    taught = tokenizer.encode("A purple teapot")
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, lora_alpha=32, target_modules=ATTENTION, layers_to_transform=[28, 29])
+    tuned = get_peft_model(base.reference, config)
+    optimizer = torch.optim.Adam([p for p in tuned.parameters() if p.requires_grad], 1e-2)
+    for _ in range(8):
+        logits = tuned(torch.tensor([prompt + taught[:-1]]), logits_to_keep=len(taught)).logits
+        torch.nn.functional.cross_entropy(logits[0], torch.tensor(taught)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    tuned.save_pretrained(tmp_path)
+
+    flags = "--backend", "torch", *commands.SMALL, "--adapter", f"teapot={tmp_path}"
+    with Server(models.SMOLLM, *flags) as server:
+        chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").chat.completions
+        asked = {
+            "messages": messages,
+            "temperature": 0,
+            "max_tokens": len(taught),
+            "logprobs": True,
+        }
+        ours, plain = (chat.create(model=m, **asked).choices[0] for m in ("teapot", models.SMOLLM))
+    assert ours.message.content == "A purple teapot" != plain.message.content
+    for choice, context in (ours, nullcontext), (plain, tuned.disable_adapter):
+        entries = choice.logprobs.content
+        tokens = [tokenizer.encode(entry.token)[0] for entry in entries]
+        done = Completion("", tokens, "length", prompt, [entry.logprob for entry in entries])
+        with context():
+            models.Saved(tmp_path, tuned).assert_matches(done)

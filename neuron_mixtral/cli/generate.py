@@ -1,16 +1,17 @@
 """`neuron-mixtral generate`."""
 
 import json
-import logging
+import sys
 import time
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from neuron_mixtral.cli.inputs import Defaults, Job, prompt_job, read_jobs, read_json
+from neuron_mixtral.cli import answers
+from neuron_mixtral.cli.inputs import Defaults, Job, prompt_job, read_jobs, read_json, request_for
 from neuron_mixtral.cli.options import (
     Json,
     LoadFlags,
@@ -19,13 +20,12 @@ from neuron_mixtral.cli.options import (
     flag_groups,
     integer_list,
 )
-from neuron_mixtral.core import terminal
-from neuron_mixtral.core.completion import Completion
+from neuron_mixtral.core import progress
+from neuron_mixtral.core.options import Options
 from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.text.tools.offer import read_tools
-
-log = logging.getLogger(__name__)
+from neuron_mixtral.text.variables import read_variables
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,13 @@ class SamplingFlags:
         str | None, Option(metavar="JSON|FILE", help="Answer in JSON that fits this schema.")
     ] = None
     regex: Annotated[str | None, Option(help="Answer with a text that matches this.")] = None
+    use_adapter: Annotated[
+        str | None, Option(metavar="NAME", help="Answer with this one of the --adapter flags.")
+    ] = None
 
     def params(self) -> SamplingParams:
         values = asdict(self)
+        values["adapter"] = values.pop("use_adapter")
         if self.typical_p is None:
             del values["typical_p"]
         if self.json_schema is not None:
@@ -103,6 +107,7 @@ class ToolFlags:
 
 @flag_groups(sampling=SamplingFlags, tool_flags=ToolFlags, flags=LoadFlags)
 def generate(
+    context: Context,
     source: Source,
     sampling: SamplingFlags,
     tool_flags: ToolFlags,
@@ -114,45 +119,60 @@ def generate(
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message.")] = False,
     as_json: Json = False,
+    output: Annotated[
+        Path | None, Option(help="Write a JSON line for each prompt here. Run again to resume.")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="For a chat: variables for its template.")
+    ] = None,
 ) -> None:
     """Answer prompts, all in one batch."""
-    tool_settings = tool_flags.settings()
-    given = Defaults(chat, sampling.params(), tool_settings, read_tools(**tool_settings))
+    options, params, tool_settings = flags.options(), sampling.params(), tool_flags.settings()
+    adapters = options.adapters or {}
+    if params.adapter is not None and params.adapter not in adapters:
+        raise RequestError(f"--use-adapter needs --adapter {params.adapter}=SOURCE to load it")
+    variables = {}
+    if chat_template_kwargs is not None:
+        variables = read_json("--chat-template-kwargs", chat_template_kwargs)
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = Defaults(
+        chat,
+        params,
+        tool_settings,
+        read_tools(**tool_settings),
+        read_variables(variables),
+        {name for name, origin in sources.items() if origin and origin.name != "DEFAULT"},
+        answers.BaseNotice(adapters),
+    )
+    if not (prompts or input_file):
+        raise RequestError("give at least one prompt, or --input")
+    if output is not None:
+        from neuron_mixtral.cli.batch.run import run_job
+
+        run_job(source, options, given, prompts or [], input_file, output)
+        return
     jobs = [prompt_job(f"prompt {n}", p, given) for n, p in enumerate(prompts or [], 1)]
     jobs += read_jobs(input_file, given) if input_file else []
-    if not jobs:
-        raise RequestError("give at least one prompt, or --input")
+    # On a terminal the answers themselves show progress, and a bar would write over them.
+    _print_answers(source, options, jobs, as_json, bool(input_file) and not sys.stdout.isatty())
+
+
+def _print_answers(
+    source: str, options: Options, jobs: list[Job], as_json: bool, shows_progress: bool
+) -> None:
     asked = (job.params for job in jobs)
     if not as_json and any(p.logprobs or p.top_logprobs or p.prompt_logprobs for p in asked):
         raise RequestError("log-probabilities are printed only with --json")
-
-    options = flags.options()
     from neuron_mixtral.engine.session import Session
 
     with closing(Session(source, options)) as session:
-        requests = []
-        for job in jobs:
-            try:
-                requests += session.requests([job.prompt], job.params, {}, job.is_chat, job.tools)
-            except RequestError as fault:
-                raise RequestError(f"{job.origin}: {fault}") from None
+        requests = [request_for(job, session) for job in jobs]
         began, tokens = time.perf_counter(), 0
-        for job, done in zip(jobs, session.completions(requests), strict=True):
+        ended = zip(jobs, session.completions(requests), strict=True)
+        for job, done in progress.track(ended, "Answering", len(jobs)) if shows_progress else ended:
             tokens += len(done.token_ids)
             if as_json:
-                fields = {name: value for name, value in asdict(done).items() if value is not None}
-                print(json.dumps(fields), flush=True)
+                print(json.dumps(job.label | answers.json_fields(done)), flush=True)
             else:
-                _show(job, done, len(jobs) > 1, session.prompts.tokenizer is not None)
-        seconds = time.perf_counter() - began
-    log.info("%d new tokens in %.1f s (%.1f tokens/s)", tokens, seconds, tokens / seconds)
-
-
-def _show(job: Job, done: Completion, with_heading: bool, has_text: bool) -> None:
-    if with_heading:
-        prompt = job.prompt[-1].get("content") if job.is_chat else job.prompt
-        print(terminal.visible(f"> {json.dumps(prompt, ensure_ascii=False)}"))
-    answer = done.text if has_text else " ".join(map(str, done.token_ids))
-    calls = (json.dumps(call, ensure_ascii=False) for call in done.tool_calls or ())
-    answer = "\n".join(filter(None, [answer, *calls]))
-    print(terminal.for_stdout(answer), end="\n\n" if with_heading else "\n", flush=True)
+                answers.show(job, done, len(jobs) > 1, session.prompts.tokenizer is not None)
+        answers.log_speed(tokens, began)

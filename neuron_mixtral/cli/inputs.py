@@ -3,15 +3,22 @@
 import json
 import re
 import sys
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from neuron_mixtral.core.sampling_params import SamplingParams, with_keywords
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.text.lines import decode, numbered_lines
 from neuron_mixtral.text.tools import offer
 from neuron_mixtral.text.tools.offer import Tools
+from neuron_mixtral.text.variables import KEYWORD, Variables, read_variables
 
+if TYPE_CHECKING:
+    from neuron_mixtral.engine.request import Request
+    from neuron_mixtral.engine.session import Session
+
+_JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 # Signs of JSON Lines that survive a typing error: an object's opening, or one of our keys.
 _QUOTE = "[\"'\u2018\u2019\u201c\u201d]"
 _OPENS_OBJECT = re.compile(rf"[\s\[]*\{{\s*({_QUOTE}|\w+{_QUOTE}?\s*:|\}}?\s*$)")
@@ -24,6 +31,8 @@ class Job(NamedTuple):
     is_chat: bool
     params: SamplingParams
     tools: Tools | None
+    variables: Variables
+    label: dict[str, Any]  # the line's id, if it has one
 
 
 class Defaults(NamedTuple):
@@ -33,11 +42,16 @@ class Defaults(NamedTuple):
     params: SamplingParams
     tool_settings: dict[str, Any]  # the arguments of `read_tools`
     tools: Tools | None  # what it makes of them
+    variables: Variables
+    typed: Collection[str]  # the flags that were given, even if at their defaults
+    notice_base: Callable[[str], None]  # told the origin of each prompt that has no adapter
 
 
 def prompt_job(origin: str, prompt: Any, given: Defaults) -> Job:
     prompt = [{"role": "user", "content": prompt}] if given.chat else prompt
-    return Job(origin, prompt, given.chat, given.params, given.tools)
+    if given.params.adapter is None:
+        given.notice_base(origin)
+    return Job(origin, prompt, given.chat, given.params, given.tools, given.variables, {})
 
 
 def read_json(flag: str, value: str) -> Any:
@@ -55,50 +69,84 @@ def read_json(flag: str, value: str) -> Any:
         raise RequestError(f"{origin} is not valid JSON: {fault}") from None
 
 
+def name_of(path: Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
+
+
+def is_json_lines(path: Path, first: str, texts: Iterable[str]) -> bool:
+    if (suffix := path.suffix.lower()) in (*_JSON_SUFFIXES, ".txt"):
+        return suffix != ".txt"
+    return bool(_OPENS_OBJECT.match(first)) or any(map(_HAS_KEY.match, texts))
+
+
 def read_jobs(path: Path, given: Defaults) -> list[Job]:
-    name = "standard input" if str(path) == "-" else str(path)
+    name = name_of(path)
     try:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as fault:
         raise RequestError(f"cannot read {name}: {fault.strerror}") from None
-    lines = numbered_lines(data, name)
+    lines = [(f"{name}, line {number}", line) for number, line in numbered_lines(data, name)]
     if not lines:
         raise RequestError(f"{name} has no prompts")
-    suffix, texts = path.suffix.lower(), [line for _, line in lines]
-    is_named_json = suffix in (".jsonl", ".ndjson", ".json")
-    looks_like_json = _OPENS_OBJECT.match(texts[0]) or any(map(_HAS_KEY.match, texts))
-    read = _json_job if is_named_json or (looks_like_json and suffix != ".txt") else prompt_job
+    if not is_json_lines(path, lines[0][1], (line for _, line in lines)):
+        return [prompt_job(origin, line, given) for origin, line in lines]
     try:
-        return [read(f"{name}, line {number}", line, given) for number, line in lines]
+        return [record_job(origin, parse_line(origin, line), given) for origin, line in lines]
     except RequestError as fault:
-        if is_named_json:
+        if path.suffix.lower() in _JSON_SUFFIXES:
             raise
         raise RequestError(
             f"{fault}. It looks like JSON Lines; a file named *.txt is read as plain prompts."
         ) from None
 
 
-def _json_job(origin: str, line: str, given: Defaults) -> Job:
-    """A line is a string, or an object with `prompt` or `messages` and any settings."""
+def parse_line(origin: str, line: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError) as fault:
         raise RequestError(
             f"{origin} is not one JSON value: {getattr(fault, 'msg', fault)}"
         ) from None
+
+
+def is_openai_request(record: Any) -> bool:
+    return isinstance(record, dict) and record.keys() >= {"custom_id", "body"}
+
+
+def label_of(record: Any) -> dict[str, Any]:
+    """A line's `id`, for its answer to repeat. pandas can write an empty cell as NaN."""
+    id_ = record.get("id") if isinstance(record, dict) else None
+    return {} if id_ is None or id_ != id_ else {"id": id_}
+
+
+def record_job(origin: str, record: Any, given: Defaults) -> Job:
+    """A line is a string, or an object with `prompt` or `messages` and any settings."""
     if isinstance(record, str):
-        record = {"prompt": record}
-    elif isinstance(record, dict):  # a table's empty cells are written as null
+        return prompt_job(origin, record, given)
+    if is_openai_request(record):
+        raise RequestError(
+            f"{origin} is an OpenAI batch request, which needs --output and a file of its own kind"
+        )
+    if isinstance(record, dict):  # a table's empty cells are written as null
         record = {key: value for key, value in record.items() if value is not None}
     if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
         raise RequestError(f'{origin} must be an object with either "prompt" or "messages"')
-    settings = {k: v for k, v in record.items() if k not in ("prompt", "messages")}
+    settings = {k: v for k, v in record.items() if k not in ("prompt", "messages", "id")}
     own = {key: settings.pop(key) for key in offer.KEYWORDS if key in settings}
     try:
         tools = offer.read_tools(**given.tool_settings | own) if own else given.tools
-        given = given._replace(params=with_keywords(given.params, settings), tools=tools)
+        variables = {**given.variables, **read_variables(settings.pop(KEYWORD, None))}
+        params = with_keywords(given.params, settings)
     except RequestError as fault:
         raise RequestError(f"{origin}: {fault}") from None
-    if "messages" in record:
-        return Job(origin, record["messages"], True, given.params, tools)
-    return prompt_job(origin, record["prompt"], given)
+    given = given._replace(params=params, tools=tools, variables=variables)
+    job = prompt_job(origin, record.get("prompt"), given)._replace(label=label_of(record))
+    return job._replace(prompt=record["messages"], is_chat=True) if "messages" in record else job
+
+
+def request_for(job: Job, session: "Session") -> "Request":
+    try:
+        asked = job.params, {}, job.is_chat, job.tools, job.variables
+        return session.requests([job.prompt], *asked)[0]
+    except RequestError as fault:
+        raise RequestError(f"{job.origin}: {fault}") from None

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -40,14 +41,16 @@ def at_level(level: int) -> Iterator[None]:
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
-    """Yield `items`, with a bar on a terminal and a line each quarter elsewhere."""
+    """Yield `items`, with a bar on a terminal and a line each quarter and minute elsewhere."""
     console = Console(stderr=True)
     if console.is_terminal and log.isEnabledFor(logging.INFO):
         columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
         with Progress(*columns, console=console, redirect_stdout=False) as bar:
             yield from bar.track(items, total=total, description=description)
         return
+    shown = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if done * 4 // total > (done - 1) * 4 // total:
+        if done * 4 // total > (done - 1) * 4 // total or time.monotonic() > shown + 60:
+            shown = time.monotonic()
             log.info("%s: %d/%d", description, done, total)

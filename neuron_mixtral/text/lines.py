@@ -1,6 +1,9 @@
 """Lines of text from bytes, however an editor or a shell saved them."""
 
 import codecs
+import os
+from collections.abc import Iterator
+from typing import IO
 
 from neuron_mixtral.errors import RequestError
 
@@ -42,6 +45,23 @@ def numbered_lines(
     # Not str.splitlines, which also splits at characters that a prompt may contain.
     unmarked = (line.removeprefix("\ufeff") for line in text.split("\n"))  # from joined files
     return [(number, line) for number, line in enumerate(unmarked, 1) if line.strip()]
+
+
+def streamed_lines(file: IO[bytes], origin: str) -> Iterator[tuple[int, str]]:
+    """As `numbered_lines` when not strict, from the start of a file of any size."""
+    encoding = _encoding(os.pread(file.fileno(), _SAMPLE_BYTES, 0))
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    with open(file.fileno(), encoding=encoding, errors=errors, closefd=False) as text:
+        text.seek(0)
+        try:
+            for number, line in enumerate(text, 1):
+                line = line.lstrip("\ufeff").removesuffix("\x1a").removesuffix("\n")
+                if line.strip():
+                    yield number, line
+        except UnicodeDecodeError:
+            raise RequestError(
+                f"{origin} is not valid {encoding.upper()}; save it as UTF-8"
+            ) from None
 
 
 def _unify_ends(text: str) -> str:

@@ -1,0 +1,52 @@
+"""How `generate` reports its answers."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+from neuron_mixtral.cli.inputs import Job
+from neuron_mixtral.core import terminal
+from neuron_mixtral.core.completion import Completion
+
+log = logging.getLogger(__name__)
+
+
+class BaseNotice:
+    """Says once that a prompt goes to the base model, although adapters are loaded."""
+
+    def __init__(self, adapters: Collection[str]) -> None:
+        self._names = ", ".join(adapters)
+
+    def __call__(self, origin: str) -> None:
+        if self._names:
+            log.warning(
+                "%s names no adapter, so the base model answers it and any others like it. "
+                '--use-adapter NAME, or "adapter" in a JSON line, chooses among: %s',
+                *(origin, self._names),
+            )
+        self._names = ""
+
+
+def json_fields(done: Completion) -> dict[str, Any]:
+    return {name: value for name, value in asdict(done).items() if value is not None}
+
+
+def show(job: Job, done: Completion, with_heading: bool, has_text: bool) -> None:
+    if with_heading:
+        prompt = job.prompt[-1].get("content") if job.is_chat else job.prompt
+        print(terminal.visible(f"> {json.dumps(prompt, ensure_ascii=False)}"), flush=True)
+    if done.reasoning_content:
+        print(terminal.visible(f"<think>\n{done.reasoning_content}\n</think>"), file=sys.stderr)
+    answer = done.text if has_text else " ".join(map(str, done.token_ids))
+    calls = (json.dumps(call, ensure_ascii=False) for call in done.tool_calls or ())
+    answer = "\n".join(filter(None, [answer, *calls]))
+    print(terminal.for_stdout(answer), end="\n\n" if with_heading else "\n", flush=True)
+
+
+def log_speed(tokens: int, began: float) -> None:
+    seconds = time.perf_counter() - began
+    log.info("%d new tokens in %.1f s (%.1f tokens/s)", tokens, seconds, tokens / seconds)

@@ -1,0 +1,80 @@
+"""A job's input, read as often as needed and never held in memory."""
+
+import hashlib
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+from neuron_mixtral.cli import inputs
+from neuron_mixtral.errors import RequestError
+from neuron_mixtral.text.lines import streamed_lines
+
+Form = Literal["text", "json", "openai"]
+
+
+class Line(NamedTuple):
+    origin: str  # for messages. It leaves out the file's name, which a later run may change
+    text: str
+    form: Form
+
+
+class Lines:
+    """The prompts of the command line, and then those of the file."""
+
+    def __init__(self, prompts: Sequence[str], path: Path | None, copy: IO[bytes]) -> None:
+        """`copy` is an empty file. It lets a pipe be read twice, and the input be edited later."""
+        self._prompts, self._copy = prompts, copy
+        self._name = inputs.name_of(path) if path else ""
+        self.form: Form = "text"
+        if path:
+            self._take(path)
+            self.form = self._form(path)
+        if prompts and self.form == "openai":
+            raise RequestError(
+                f"{self._name} is an OpenAI batch file, so it takes no other prompts"
+            )
+        digest, self.total = hashlib.sha256(), 0
+        for line in self:
+            digest.update(ascii((line.form, line.text)).encode())
+            self.total += 1
+        self.digest = digest.hexdigest()[:12]
+
+    def __iter__(self) -> Iterator[Line]:
+        for number, prompt in enumerate(self._prompts, 1):
+            yield Line(f"prompt {number}", prompt, "text")
+        for number, text in streamed_lines(self._copy, self._name):
+            yield Line(f"line {number}", text, self.form)
+
+    def _take(self, path: Path) -> None:
+        try:
+            if str(path) == "-":
+                shutil.copyfileobj(sys.stdin.buffer, self._copy)
+            else:
+                with path.open("rb") as file:
+                    shutil.copyfileobj(file, self._copy)
+            self._copy.flush()
+        except OSError as fault:
+            raise RequestError(f"cannot read {self._name}: {fault.strerror}") from None
+
+    def _texts(self) -> Iterator[str]:
+        return (text for _, text in streamed_lines(self._copy, self._name))
+
+    def _form(self, path: Path) -> Form:
+        """The first line that is a request of either kind decides between the two of JSON."""
+        if (first := next(self._texts(), None)) is None:
+            raise RequestError(f"{self._name} has no prompts")
+        if "\0" in first:
+            raise RequestError(f"{self._name} is not text: it has NUL bytes")
+        if not inputs.is_json_lines(path, first, self._texts()):
+            return "text"
+        for text in self._texts():
+            with suppress(RequestError):
+                record = inputs.parse_line("", text)
+                if inputs.is_openai_request(record):
+                    return "openai"
+                if isinstance(record, dict) and record.keys() & {"prompt", "messages"}:
+                    break
+        return "json"

@@ -1,0 +1,105 @@
+"""A line of OpenAI's batch input, answered by the server's dialects, as a line of its output."""
+
+from dataclasses import asdict
+from typing import Any
+
+from neuron_mixtral.cli import inputs
+from neuron_mixtral.cli.batch.lines import Line
+from neuron_mixtral.cli.batch.output import Row
+from neuron_mixtral.cli.batch.task import Task
+from neuron_mixtral.core import validation
+from neuron_mixtral.core.completion import Piece
+from neuron_mixtral.engine.request import Request
+from neuron_mixtral.errors import NeuronMixtralError, RequestError
+from neuron_mixtral.serving import wire
+from neuron_mixtral.serving.body import Fields
+from neuron_mixtral.serving.call import Served
+from neuron_mixtral.serving.openai import ChatCall, CompletionCall
+from neuron_mixtral.text.tools import offer
+from neuron_mixtral.text.variables import KEYWORD
+
+_CALLS: dict[str, type[ChatCall] | type[CompletionCall]] = {
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": CompletionCall,
+}
+# These mean something else in a body, or nothing.
+_NOT_IN_BODIES = "do_sample", "logprobs", "top_logprobs", "prompt_logprobs"
+
+
+def body_defaults(given: inputs.Defaults) -> dict[str, Any]:
+    """The flags that were typed, as the fields of a body."""
+    if refused := [name for name in _NOT_IN_BODIES if name in given.typed]:
+        flag = "--" + refused[0].replace("_", "-")
+        raise RequestError(f"{flag} does not apply to an OpenAI batch file; its bodies decide")
+    values = asdict(given.params) | given.tool_settings | {KEYWORD: given.variables}
+    fields = {name: value for name, value in values.items() if name in given.typed}
+    if "max_new_tokens" in fields:
+        fields["max_tokens"] = fields.pop("max_new_tokens")
+    return fields
+
+
+class OpenAiTask(Task):
+    def __init__(self, line: Line, given: inputs.Defaults, seed: int, served: Served) -> None:
+        super().__init__(line, given, seed)
+        self._served, self._name = served, f"{seed:024x}"
+        self._custom_id: Any = None
+        self._call: ChatCall | CompletionCall | None = None
+
+    def requests(self) -> list[Request]:
+        origin = self.line.origin
+        fields = Fields(origin, wire.parse_object(self.line.text))
+        self._custom_id = fields.take("custom_id")
+        self._require_text()
+        if self._custom_id is None:
+            raise RequestError(f'{origin} needs a "custom_id"')
+        url = validation.choice(RequestError, "url", fields.take("url"), _CALLS)
+        if not isinstance(body := fields.take("body"), dict):
+            raise RequestError(f"body must be an object, not {validation.brief(body)}")
+        fields.only(method=("POST", "post"))
+        fields.finish()
+        call = self._call = _CALLS[url](self._served, is_line=True)
+        call.read(self._with_defaults(body, call.is_chat))
+        if call.streams:
+            raise RequestError("stream is not supported in a batch")
+        call.head |= {"id": f"{call.id_prefix}-{self._name}", "created": 0}
+        call.prepare()
+        return call.requests
+
+    def _with_defaults(self, body: dict[str, Any], is_chat: bool) -> dict[str, Any]:
+        own = {name: value for name, value in body.items() if value is not None}
+        if own.get("seed") == -1:
+            del own["seed"]
+        flags = body_defaults(self.given)
+        if not is_chat:
+            flags = {k: v for k, v in flags.items() if k not in (*offer.KEYWORDS, KEYWORD)}
+        here = self._served.name, *self._served.prompts.adapters.names
+        if self.given.params.adapter and own.get("model") not in here:
+            own["model"] = self.given.params.adapter
+        if not own.get("model"):
+            self.given.notice_base(self.line.origin)
+        return {"seed": self.seed} | flags | own
+
+    def row(self, pieces: list[list[Piece]]) -> Row:
+        assert self._call
+        self._call.pieces = pieces
+        body = self._call.reply()
+        del body["usage"]["prompt_tokens_details"]
+        return self._row(200, body)
+
+    def error_row(self, fault: NeuronMixtralError) -> Row:
+        """As at OpenAI, `error` is for a line that never became a request."""
+        if self._call is None:
+            error = {"code": "invalid_request", "message": self._with_origin(fault)}
+            return self._labels() | {"error": error}
+        status, message = 500, str(fault)
+        if isinstance(fault, RequestError):
+            status, message = self._call.refusal(fault, self._served)
+        return self._row(status, self._call.error(status, message))
+
+    def _row(self, status: int, body: Any) -> Row:
+        response = {"status_code": status, "request_id": f"req_{self._name}", "body": body}
+        return self._labels() | {"response": response}
+
+    def _labels(self) -> Row:
+        labels = {"id": f"batch_req_{self._name}", "custom_id": self._custom_id}
+        return labels | {"response": None, "error": None}

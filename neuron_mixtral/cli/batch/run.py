@@ -1,0 +1,82 @@
+"""Runs a job from its first missing row to its last."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from neuron_mixtral.cli.answers import log_speed
+from neuron_mixtral.cli.batch.feed import Feed
+from neuron_mixtral.cli.batch.identity import settings_digest
+from neuron_mixtral.cli.batch.lines import Line, Lines
+from neuron_mixtral.cli.batch.openai_task import OpenAiTask
+from neuron_mixtral.cli.batch.output import Output
+from neuron_mixtral.cli.batch.task import PromptTask, Task
+from neuron_mixtral.cli.inputs import Defaults
+from neuron_mixtral.core import progress
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.engine.session import Session
+from neuron_mixtral.errors import RequestError, SettingsError
+from neuron_mixtral.serving.call import Served
+
+log = logging.getLogger(__name__)
+
+
+def run_job(
+    source: str,
+    options: Options,
+    given: Defaults,
+    prompts: Sequence[str],
+    input_file: Path | None,
+    path: Path,
+) -> None:
+    if str(path) == "-":
+        raise SettingsError("--output must be a file; without it, answers go to stdout")
+    with ExitStack() as stack:
+        try:  # beside the output, since the folder for temporary files may be in memory
+            copy = stack.enter_context(TemporaryFile(dir=path.parent))
+        except OSError as fault:
+            raise SettingsError(f"cannot write in {path.parent}: {fault.strerror}") from None
+        lines = Lines(prompts, input_file, copy)
+        digests = lines.digest, settings_digest(source, options, given, lines.form == "openai")
+        output = stack.enter_context(closing(Output(path, lines.total, *digests)))
+        if output.rows:
+            log.info("%s already has %d of %d rows", path, output.rows, output.total)
+        if output.rows < output.total:
+            try:
+                with closing(Session(source, options)) as session:
+                    _answer(session, _tasks(session, source, lines, given, output.rows), output)
+            except KeyboardInterrupt:
+                log.info(
+                    "Stopped with %d of %d rows. Run again to resume", output.rows, lines.total
+                )
+                raise
+    if output.failures:
+        raise RequestError(
+            f"{output.failures} of {output.total} rows in {path} are errors. The first has "
+            f"{output.first_failure}"
+        )
+
+
+def _tasks(
+    session: Session, source: str, lines: Lines, given: Defaults, start: int
+) -> Iterator[tuple[int, Task]]:
+    make: Callable[[Line, Defaults, int], Task] = partial(PromptTask, session=session)
+    if lines.form == "openai":
+        make = partial(OpenAiTask, served=Served(session.prompts, source, None))
+    for index, line in islice(enumerate(lines), start, None):
+        digest = hashlib.sha256(f"{lines.digest} {index}".encode()).digest()
+        yield index, make(line, given, int.from_bytes(digest[:8]) >> 1)
+
+
+def _answer(session: Session, tasks: Iterator[tuple[int, Task]], output: Output) -> None:
+    began, feed = time.perf_counter(), Feed(session.worker, output.encode)
+    with closing(feed.rows(tasks, output.rows, output.total)) as rows:
+        for row in progress.track(rows, "Answering", output.total - output.rows):
+            output.append(row)
+    log_speed(feed.new_tokens, began)
