@@ -146,7 +146,7 @@ def record_job(origin: str, record: Any, given: Defaults) -> Job:
 
 def request_for(job: Job, session: "Session") -> "Request":
     try:
-        asked = job.params, {}, job.is_chat, job.tools, job.variables
-        return session.requests([job.prompt], *asked)[0]
+        asked = job.is_chat, job.tools, job.variables
+        return session.requests([job.prompt], job.params, {}, *asked)[0]
     except RequestError as fault:
         raise RequestError(f"{job.origin}: {fault}") from None
