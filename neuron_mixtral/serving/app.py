@@ -97,7 +97,7 @@ def create_app(service: Service) -> FastAPI:
         served = service.available().served
         is_adapter = name in served.prompts.adapters.files
         if name != served.name and not is_adapter:
-            raise Refusal(404, f"there is no model {validation.brief(name)}; /v1/models lists them")
+            raise Refusal(404, f"/v1/models lists the models here, not {validation.brief(name)}")
         card = {"id": name, "object": "model", "created": started}
         card |= {"parent": served.name} if is_adapter else {}
         return card | {"owned_by": "neuron-mixtral", "max_model_len": served.prompts.longest}
