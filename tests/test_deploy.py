@@ -1,4 +1,4 @@
-"""`deploy` against moto. botocore validates every request against AWS's own service models."""
+"""`deploy` against moto."""
 
 import json
 import os
@@ -7,90 +7,28 @@ import shutil
 import boto3
 import botocore.session
 import pytest
-from botocore.client import BaseClient
 from botocore.exceptions import ClientError
-from botocore.validate import validate_parameters
-from moto import mock_aws
-from moto.sagemaker.models import FakeEndpointConfig
 
 from neuron_mixtral import NeuronMixtral
-from neuron_mixtral.deploy import sagemaker, upload
-from neuron_mixtral.deploy.deployment import scaling_target
-from tests import commands
+from neuron_mixtral.deploy import upload
+from neuron_mixtral.deploy.controls import Controls
+from neuron_mixtral.deploy.names import scaling_target
+from tests import commands, models
+from tests.standins.aws import WHERE, _compiled, artifact, aws, deploy, refusal
+from tests.test_formats import stored
 
-WHERE = (
-    *("--image", "123456789012.dkr.ecr.us-east-2.amazonaws.com/neuron-mixtral:1"),
-    *("--role", "arn:aws:iam::123456789012:role/endpoint", "--bucket", "models"),
-)
-
-
-class Aws:
-    """Records each call, and lets a test answer some in moto's place."""
-
-    def __init__(self, monkeypatch):
-        self.calls, self.answers = [], {}
-        self.s3, self.api = boto3.client("s3"), boto3.client("sagemaker")
-        self.s3.create_bucket(
-            Bucket="models", CreateBucketConfiguration={"LocationConstraint": "us-east-2"}
-        )
-        original = BaseClient._make_api_call
-
-        def call(client, operation, arguments):
-            self.calls.append((operation, arguments))
-            model = client.meta.service_model.operation_model(operation)
-            validate_parameters(arguments, model.input_shape)
-            answer = self.answers.get(operation, lambda send, _: send())
-            return answer(lambda: original(client, operation, arguments), arguments)
-
-        monkeypatch.setattr(BaseClient, "_make_api_call", call)
-
-    def sent(self, operation):
-        return [arguments for name, arguments in self.calls if name == operation]
-
-    def models(self):
-        return [model["ModelName"] for model in self.api.list_models()["Models"]]
+__all__ = ["_compiled", "artifact", "aws", "stored"]  # fixtures
 
 
-@pytest.fixture
-def aws(monkeypatch):
-    monkeypatch.setattr(sagemaker, "POLL_SECONDS", 0)
-    # moto's list of instance types predates Inferentia2. A test below checks against botocore's.
-    monkeypatch.setattr(FakeEndpointConfig, "validate_instance_type", lambda *_: None)
-    with mock_aws():
-        yield Aws(monkeypatch)
-
-
-@pytest.fixture
-def artifact(sdk, talker, tmp_path):
-    return commands.compile_small(talker.path, tmp_path / "artifact", "--instance", "inf2.xlarge")
-
-
-def deploy(artifact, *flags):
-    return commands.run("deploy", artifact, *WHERE, "--json", *flags)
-
-
-def refusal(*_):
-    raise ClientError({"Error": {"Code": "ResourceLimitExceeded", "Message": "quota is 0"}}, "Op")
-
-
-def test_what_is_uploaded_runs_as_the_container_would_see_it(aws, artifact, talker, tmp_path):
+def test_what_is_uploaded_runs_as_the_container_would_see_it(aws, sdk, talker, tmp_path):
+    artifact = commands.compile_small(talker.path, tmp_path / "a", "--instance", "inf2.xlarge")
     [planned] = deploy(artifact, "--dry-run", "--max-instances", "3").records()
     assert aws.calls == []
     deploy(artifact, "--max-instances", "3").records()
     for name in planned.keys() - {"upload"}:
         assert aws.sent(name.title().replace("_", "")) == [planned[name]]
 
-    container = planned["create_model"]["PrimaryContainer"]
-    source = container["ModelDataSource"]["S3DataSource"]
-    assert (source["S3DataType"], source["CompressionType"]) == ("S3Prefix", "None")
-    prefix, folder = source["S3Uri"].removeprefix("s3://models/"), tmp_path / "opt"
-    for item in aws.s3.list_objects_v2(Bucket="models", Prefix=prefix)["Contents"]:
-        path = folder / item["Key"].removeprefix(prefix)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        aws.s3.download_file("models", item["Key"], path)
-    weights = container["Environment"]["NEURON_MIXTRAL_WEIGHTS"].replace(
-        "/opt/ml/model", str(folder)
-    )
+    folder, weights = tmp_path / "model", aws.mount(tmp_path)["NEURON_MIXTRAL_WEIGHTS"]
     with NeuronMixtral.from_pretrained(folder, backend="neuron", weights=weights) as model:
         assert model.generate("Hello", max_new_tokens=3).token_ids == talker.greedy([1, 22557], 3)
 
@@ -107,6 +45,8 @@ def test_each_instance_gets_its_settings_in_values_that_aws_lists(
     ).records()
     [variant] = planned["create_endpoint_config"]["ProductionVariants"]
     assert variant.get("VolumeSizeInGB") == volume
+    keyed = deploy(artifact, "--dry-run", "--instance", instance, "--volume-kms-key", "alias/k")
+    assert keyed.status == 0 if volume else "local disks" in keyed.error()
     assert not any(name.startswith("checkpoint") for name in planned["upload"]["files"])
 
     def allowed(service, shape):
@@ -128,11 +68,14 @@ def test_an_interrupted_upload_resumes_part_by_part(aws, tmp_path, monkeypatch):
     files["large"].write_bytes(os.urandom(12 * 2**20))
     aws.answers["UploadPart"] = lambda send, a: refusal() if a["PartNumber"] == 3 else send()
     with pytest.raises(ClientError):
-        upload.upload(aws.s3, "models", "p/", files)
+        upload.upload(aws.s3, "models", "p/", files, Controls(kms_key="alias/k"))
     aws.answers.clear()
     aws.calls.clear()
-    upload.upload(aws.s3, "models", "p/", files)
+    upload.upload(aws.s3, "models", "p/", files, Controls(kms_key="alias/k", tag=["a=b"]))
     assert ([a["PartNumber"] for a in aws.sent("UploadPart")], aws.sent("PutObject")) == ([3], [])
+    for where in ({"Bucket": "models", "Key": f"p/{name}"} for name in files):
+        assert aws.s3.head_object(**where)["SSEKMSKeyId"] == "alias/k"
+        assert aws.s3.get_object_tagging(**where)["TagSet"] == [{"Key": "a", "Value": "b"}]
     stored = aws.s3.get_object(Bucket="models", Key="p/large", ChecksumMode="ENABLED")["Body"]
     assert stored._raw_stream.read() == files["large"].read_bytes()
 
@@ -143,11 +86,6 @@ def test_update_and_delete(aws, artifact):
     [other] = deploy(artifact, "--name", "neuron-mixtral-2").records()
     assert "pass --update" in deploy(artifact).error()
 
-    def update_endpoint(_, arguments):  # moto has none
-        aws.api.delete_endpoint(EndpointName=arguments["EndpointName"])
-        return aws.api.create_endpoint(**{k: v for k, v in arguments.items() if "Name" in k})
-
-    aws.answers["UpdateEndpoint"] = update_endpoint
     aws.calls.clear()
     changed = "--update", "--env", "NEURON_MIXTRAL_DEADLINE=55"
     assert "--instances 1 --max-instances 2 keeps it" in deploy(artifact, *changed).error()
@@ -252,15 +190,9 @@ def test_a_failed_change_leaves_the_autoscaling_as_it_was(aws, artifact, caplog)
     before = scaling_rules()
     assert len(before) == 3
 
-    def deregister(send, _):  # as AWS documents, and moto does not
-        client.delete_scaling_policy(**target, PolicyName="neuron-mixtral-concurrency")
-        client.delete_scheduled_action(**target, ScheduledActionName="night")
-        return send()
-
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    aws.answers["DeregisterScalableTarget"] = deregister
     update = "--update", "--env", "A=b", "--instances", "1", "--max-instances"
     for answer, most, message in [
         (lambda *_: {}, 9, "went back to its old model"),
@@ -299,15 +231,36 @@ def test_a_failed_change_leaves_the_autoscaling_as_it_was(aws, artifact, caplog)
         (("--env", "NEURON_MIXTRAL_DIALECT=vllm"), "dialect must be one of"),
         (("--weights", "/absent"), "cannot find the weights"),
         (("--delete",), "--delete takes only"),
+        (("--replicas", "3"), "takes 3 cores, but inf2.xlarge has 2"),
+        (("--replicas", "0"), "--replicas must look like"),
+        (("--env", "NEURON_MIXTRAL_REPLICAS=2"), "use --replicas"),
+        (("--env", "A=" + "é" * 513), "1,026 bytes"),
+        (("--instances", "0", "--max-instances", "2"), "needs --async-output"),
+        (("--async-concurrency", "2"), "needs --async-output"),
+        (("--async-output", "models/out"), "s3://BUCKET"),
+        (("--async-output", "s3://absent/out"), "bucket absent"),
+        (("--async-output", "s3://models", "--async-concurrency", "4"), "runs 3 requests"),
+        (("--async-output", "s3://models", "--env", "NEURON_MIXTRAL_DEADLINE=3600"), "below 3600"),
+        (("--subnet", "subnet-0123abcd", "--security-group", "sg-0123abcd"), "2 to 16"),
+        (("--kms-key", "mine"), "--kms-key must look like"),
+        (("--kms-key", "alias/absent"), "cannot use --kms-key"),
+        (("--tag", "team"), "KEY=VALUE"),
+        (("--tag", "a=1,2"), "KEY=VALUE"),
+        (("--tag", "aws:a=1"), "reserves"),
+        (("--tag", "a=1", "--tag", "a=2"), "each key once"),
+        ([f"--tag=k{n}=" for n in range(11)], "S3 allows 10"),
+        (("--canary", "1"), "pass --update"),
+        (("--update", "--canary", "51%"), "at most 50%"),
+        (("--update", "--canary", "50%", "--instances", "3"), "is 2 of 3 instances"),
+        (("--weights", "s3://models/absent"), "no safetensors or GGUF file at"),
     ],
 )
 def test_bad_input_creates_nothing(aws, artifact, flags, message):
-    assert message in deploy(artifact, *flags).error()
-    assert all(name.startswith(("Describe", "Head")) for name, _ in aws.calls)
+    assert message in aws.refuses(artifact, *flags)
 
 
-def test_the_index_in_use_is_uploaded_and_no_other_copy_of_the_weights(artifact, talker, tmp_path):
-    folder = shutil.copytree(talker.path, tmp_path / "tuned")
+def test_the_index_in_use_is_uploaded_and_no_other_copy_of_the_weights(artifact, mixtral, tmp_path):
+    folder = shutil.copytree(mixtral.path, tmp_path / "tuned")
     (folder / "model.safetensors").rename(folder / "output-1.safetensors")
     for index, shard in (
         ("model.safetensors", "output-1.safetensors"),
@@ -322,6 +275,26 @@ def test_the_index_in_use_is_uploaded_and_no_other_copy_of_the_weights(artifact,
     ]
 
 
-def test_an_artifact_without_neffs_is_refused(mixtral, tmp_path):
-    artifact = commands.compile_small(mixtral.path, tmp_path / "artifact", "--hlo-only")
-    assert "has no NEFFs" in deploy(artifact, "--dry-run").error()
+def test_a_dry_run_says_what_an_artifact_without_neffs_lacks(aws, mixtral, tmp_path):
+    config = json.loads((mixtral.path / "config.json").read_text())
+    source = models.config_only(tmp_path / "config", config)
+    artifact = commands.compile_small(source, tmp_path / "artifact", "--hlo-only")
+    assert "has no NEFFs" in aws.refuses(artifact, "--instance", "inf2.xlarge")
+
+    def missing(*flags):
+        [planned] = deploy(artifact, "--dry-run", *flags).records()
+        assert "create_endpoint" in planned
+        return [each.partition(":")[0] for each in planned["missing"]]
+
+    assert missing() == ["NEFFs", "--instance", "weights"]
+    shutil.rmtree(source)
+    assert missing("--instance", "inf2.xlarge") == ["NEFFs", "weights"]
+    assert missing("--instance", "inf2.xlarge", "--weights", mixtral.path) == ["NEFFs"]
+    assert missing("--instance", "inf2.xlarge", "--weights", "s3://models/w") == ["NEFFs"]
+    assert aws.calls == []
+
+
+def test_an_artifact_of_format_1_deploys(aws, stored):
+    flags = "--instance", "inf2.48xlarge", "--replicas", "auto", "--weights", stored / "checkpoint"
+    deploy(stored / "stand-in", *flags).records()
+    assert aws.mount(stored / "opt")["NEURON_MIXTRAL_REPLICAS"] == "3"

@@ -16,6 +16,7 @@ from neuron_mixtral.planning.brief import Brief
 from neuron_mixtral.planning.replay import percentile
 from neuron_mixtral.planning.traffic import from_means
 from tests import commands, models
+from tests.standins.aws import WHERE
 
 TRAFFIC = "--prompt-tokens", "40", "--new-tokens", "4"
 # Few rows and short answers, so that there is little to simulate.
@@ -106,6 +107,12 @@ def test_the_printed_command_compiles_what_was_planned(one_layer, tmp_path, monk
     assert manifest["settings"] == planned["settings"]
     stems = [Path(graph["hlo"]).stem for graph in manifest["graphs"]]
     assert stems == list(planned["traffic"]["steps"])
+    words = shlex.split(report["deploy_command"])[1:]
+    [deployed] = commands.run(*words, *WHERE, "--dry-run", "--json").records()
+    [variant] = deployed["create_endpoint_config"]["ProductionVariants"]
+    environment = deployed["create_model"]["PrimaryContainer"]["Environment"]
+    assert variant["InitialInstanceCount"] == best["instances"]
+    assert environment["NEURON_MIXTRAL_REPLICAS"] == str(best["replicas"])
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,35 @@
 """`neuron-mixtral deploy`."""
 
 import json
+import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from neuron_mixtral.cli import serve
-from neuron_mixtral.cli.options import Json
+from neuron_mixtral.cli.options import Json, flag_groups, named_sources
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.deploy.asynchronous import Asynchronous
+from neuron_mixtral.deploy.controls import Controls
+from neuron_mixtral.deploy.names import check_name
+from neuron_mixtral.deploy.rollout import Rollout
+from neuron_mixtral.deploy.wishes import Wishes
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.loading import artifact as artifacts
 
+if TYPE_CHECKING:
+    from neuron_mixtral.deploy.deployment import Deployment
 
+log = logging.getLogger(__name__)
+
+
+@flag_groups(controls=Controls, rollout=Rollout, asynchronous=Asynchronous)
 def deploy(
+    controls: Controls,
+    rollout: Rollout,
+    asynchronous: Asynchronous,
     artifact: Annotated[Path | None, Argument(help="A folder written by `compile`.")] = None,
     image: Annotated[str | None, Option(help="The server's image, in your ECR.")] = None,
     role: Annotated[str | None, Option(help="The ARN of the role that SageMaker assumes.")] = None,
@@ -22,13 +38,22 @@ def deploy(
     region: Annotated[str | None, Option(help="[default: that of your AWS profile]")] = None,
     instance: Annotated[str | None, Option(help="[default: the one compiled for]")] = None,
     instances: Annotated[
-        int | None, Option(min=1, help="[default: 1, or in an update those running]")
+        int | None, Option(min=0, help="[default: 1, or in an update those running]")
     ] = None,
     max_instances: Annotated[int | None, Option(min=1, help="Autoscale up to this.")] = None,
     env: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="For the server; may be repeated.")
     ] = None,
-    weights: Annotated[str | None, Option(help="Weights other than the artifact's own.")] = None,
+    weights: Annotated[
+        str | None, Option(help="Other weights: a path, a hub id, or s3://BUCKET/FOLDER.")
+    ] = None,
+    replicas: Annotated[
+        str | None, Option(metavar="N|auto", help="Engines on each instance. [default: 1]")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=SOURCE", help="A LoRA adapter to upload; may be repeated."),
+    ] = None,
     update: Annotated[bool, Option("--update", help="Replace a running endpoint's model.")] = False,
     delete: Annotated[bool, Option("--delete", help="Remove the endpoint called --name.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the requests; send none.")] = False,
@@ -36,8 +61,9 @@ def deploy(
 ) -> None:
     """Upload a compiled folder and its weights, and create a SageMaker endpoint for them."""
     if delete:
-        others = artifact, image, role, bucket, instance, max_instances, env, weights
-        if any(others) or instances or update or dry_run:
+        others = artifact, image, role, bucket, instance, max_instances, env, weights, replicas
+        is_plain = (controls, rollout, asynchronous) == (Controls(), Rollout(), Asynchronous())
+        if any((*others, adapter, instances is not None, update, dry_run, not is_plain)):
             raise SettingsError("--delete takes only --name and --region")
         _delete(name, region, as_json)
         return
@@ -46,27 +72,41 @@ def deploy(
     if unpaired := [pair for pair in env or () if "=" not in pair]:
         raise SettingsError(f"--env takes NAME=VALUE, not {unpaired[0]!r}")
     environment = dict(pair.split("=", 1) for pair in env or ())
+    adapters = Options(adapters=named_sources("adapters", adapter or [])).adapters or {}
+    wishes = Wishes(
+        name=name,
+        image=image,
+        role=role,
+        bucket=bucket,
+        instance=instance,
+        instances=instances,
+        max_instances=max_instances,
+        environment=environment,
+        weights=weights,
+        update=update,
+        replicas=replicas,
+        adapters=adapters,
+        controls=controls,
+        rollout=rollout,
+        asynchronous=asynchronous,
+    )
     compiled = artifacts.read(artifact)
     serve.check_environment(environment, compiled)
 
-    from neuron_mixtral.deploy.deployment import Wishes, describe
+    from neuron_mixtral.deploy.deployment import describe
     from neuron_mixtral.deploy.image import check_region, check_sdk
     from neuron_mixtral.deploy.sagemaker import SageMaker
 
-    wishes = Wishes(
-        name, image, role, bucket, instance, instances, max_instances, environment, weights, update
-    )
-    planned = describe(compiled, wishes, download=False)
+    planned = describe(compiled, wishes, dry_run=dry_run)
     check_sdk(image, compiled)
     if named := region or os.environ.get("AWS_DEFAULT_REGION"):  # a profile's is checked later
         check_region(image, named)
     artifacts.verify_files(compiled)
     if dry_run:
-        upload = {"to": f"s3://{bucket}/{planned.prefix}", "files": sorted(planned.files)}
-        print(json.dumps({"upload": upload, **planned.requests}, indent=None if as_json else 2))
+        print(json.dumps(_report(planned, wishes), indent=None if as_json else 2))
         return
     sagemaker = SageMaker(region)
-    deployed = sagemaker.deploy(planned, lambda: describe(compiled, wishes, download=True))
+    deployed = sagemaker.deploy(compiled, wishes, planned)
     model = deployed.requests["create_model"]["ModelName"]
     if as_json:
         print(json.dumps({"endpoint": name, "region": sagemaker.region, "model": model}))
@@ -74,8 +114,22 @@ def deploy(
         print(f"Endpoint {name} is in service in {sagemaker.region}, with model {model}.")
 
 
+def _report(planned: "Deployment", wishes: Wishes) -> dict[str, Any]:
+    for each in planned.missing:
+        log.warning("A real run still needs %s", each)
+    if wishes.weights_uri:
+        log.info("%s was not read, so the volume's size is an estimate", wishes.weights_uri)
+    uploads = {
+        label: {"to": f"s3://{wishes.bucket}/{upload.prefix}", "files": sorted(upload.files)}
+        | wishes.controls.for_uploads()
+        for label, upload in planned.uploads.items()
+    }
+    return {**uploads, **planned.requests} | (
+        {"missing": planned.missing} if planned.missing else {}
+    )
+
+
 def _delete(name: str, region: str | None, as_json: bool) -> None:
-    from neuron_mixtral.deploy.deployment import check_name
     from neuron_mixtral.deploy.sagemaker import SageMaker
 
     check_name(name)

@@ -1,4 +1,4 @@
-"""What `plan --rate` reports: fleets in order, the command for the best, and a plot."""
+"""What `plan --rate` reports: fleets in order, the commands for the best, and a plot."""
 
 import importlib.util
 import io
@@ -10,6 +10,7 @@ from neuron_mixtral.cli.options import OptionFlags
 from neuron_mixtral.cli.plan_tables import basis, latencies
 from neuron_mixtral.cli.tables import print_table
 from neuron_mixtral.cli.traffic import TrafficFlags
+from neuron_mixtral.deploy.deployment import HOSTED
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.loading.artifact import is_artifact
 from neuron_mixtral.loading.survey import Record, Survey, traffic_record
@@ -20,6 +21,7 @@ from neuron_mixtral.planning.traffic import Traffic
 
 _PLOT_TYPES = ".png", ".svg", ".pdf"
 _PLOTTED = 3  # fleets
+_COMPILED = "compiled"
 
 
 def check_plot(path: Path | None) -> None:
@@ -52,6 +54,8 @@ def report_fleet(
     report["command"] = (
         _command(source, best, typed) if best.meets and not is_artifact(source) else None
     )
+    folder = source if is_artifact(source) else _COMPILED
+    report["deploy_command"] = _deploy_command(folder, best) if best.meets else None
     if not as_json:
         _print(records, survey)
     if plot and survey.brief.traffic:
@@ -66,12 +70,10 @@ def report_fleet(
     warn_of_idle_cores(best.instance, best.replicas * best.design.layout.ranks)
     if not as_json:
         print(f"\nBest: {_name(best)}.")
-        if best.replicas > 1:
-            print(
-                f"Each instance runs {best.replicas} servers, each on its own port and its own "
-                "NEURON_RT_VISIBLE_CORES. `deploy` starts only one."
-            )
-        print(report["command"] or "")
+        if report["command"]:
+            print(report["command"])
+        alone = f"SageMaker has no {best.instance.name}; on each, run `serve --replicas auto`."
+        print(report["deploy_command"] or alone)
 
 
 def _name(offer: Offer) -> str:
@@ -104,7 +106,7 @@ def _command(source: str, offer: Offer, typed: dict[str, Any]) -> str:
         "tp_degree": settings.tp_degree,
         "quantize": settings.quantize,
     }
-    words = ["neuron-mixtral", "compile", source, "--output", "compiled"]
+    words = ["neuron-mixtral", "compile", source, "--output", _COMPILED]
     for name, value in (typed | chosen).items():
         if value is not None:
             words += [
@@ -112,6 +114,15 @@ def _command(source: str, offer: Offer, typed: dict[str, Any]) -> str:
                 str(value).removesuffix(".0") if isinstance(value, float) else str(value),
             ]
     return shlex.join(words)
+
+
+def _deploy_command(folder: str, offer: Offer) -> str | None:
+    if offer.instance.name not in HOSTED:
+        return None
+    fleet = "--instance", offer.instance.name, "--instances", offer.instances
+    where = "--image", "URI", "--role", "ARN", "--bucket", "NAME"
+    words = "neuron-mixtral", "deploy", folder, *where, *fleet, "--replicas", offer.replicas
+    return shlex.join(map(str, words))
 
 
 def _print(records: list[Record], survey: Survey) -> None:

@@ -7,8 +7,8 @@ its policies and schedules, including any that were added by hand.
 from dataclasses import dataclass
 from typing import Any
 
-from neuron_mixtral.deploy.deployment import scaling_target
-from neuron_mixtral.deploy.upload import listed
+from neuron_mixtral.deploy.calls import if_allowed, listed, replay
+from neuron_mixtral.deploy.names import scaling_target
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,12 @@ class Autoscaling:
         )
         if not found["ScalableTargets"]:
             return None
+        target = found["ScalableTargets"][0]
+        if arn := target.get("ScalableTargetARN"):
+            tags = if_allowed(client, "list_tags_for_resource", ResourceARN=arn).get("Tags")
+            target |= {"Tags": tags} if tags else {}
         return Autoscaling(
-            found["ScalableTargets"][0],
+            target,
             listed(client, "describe_scaling_policies", "ScalingPolicies", **where),
             listed(client, "describe_scheduled_actions", "ScheduledActions", **where),
         )
@@ -40,16 +44,18 @@ class Autoscaling:
         names = {policy["PolicyName"] for policy in self.policies}
         return names | {schedule["ScheduledActionName"] for schedule in self.schedules}
 
-    def restore(self, client: Any) -> None:
-        for operation, descriptions in (
-            ("register_scalable_target", [self.target]),
-            ("put_scaling_policy", self.policies),
-            ("put_scheduled_action", self.schedules),
-        ):
-            # A description is the request that made it, and more. AWS chooses the role itself.
-            model = client.meta.service_model.operation_model(
-                client.meta.method_to_api_mapping[operation]
+    def restore(self, client: Any, cloudwatch: Any) -> None:
+        replay(client, "register_scalable_target", self.target)
+        for policy in self.policies:
+            old, new = (
+                policy["PolicyARN"],
+                replay(client, "put_scaling_policy", policy)["PolicyARN"],
             )
-            taken = model.input_shape.members.keys() - {"RoleARN"}
-            for each in descriptions:
-                getattr(client, operation)(**{key: each[key] for key in each.keys() & taken})
+            if policy["PolicyType"] == "StepScaling":  # its alarms outlived it, and call its ARN
+                for alarm in listed(
+                    cloudwatch, "describe_alarms", "MetricAlarms", ActionPrefix=old
+                ):
+                    actions = [new if each == old else each for each in alarm["AlarmActions"]]
+                    replay(cloudwatch, "put_metric_alarm", alarm | {"AlarmActions": actions})
+        for schedule in self.schedules:
+            replay(client, "put_scheduled_action", schedule)

@@ -1,17 +1,25 @@
-"""Which files stand for a checkpoint in the container."""
+"""Which files stand for a checkpoint or an adapter in the container."""
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
+from neuron_mixtral.checkpoint import adapters
 from neuron_mixtral.checkpoint.location import SMALL_FILES
+from neuron_mixtral.checkpoint.merged import MergedCheckpoint
 from neuron_mixtral.checkpoint.opening import Checkpoint, FolderCheckpoint
 from neuron_mixtral.core import files
+from neuron_mixtral.deploy.names import CHECKPOINT_FOLDER
+from neuron_mixtral.serving.environment import MODEL_FOLDER
 from neuron_mixtral.text import pretrained
 from neuron_mixtral.text.files import read_object
 from neuron_mixtral.text.tokenizer import Tokenizer
+
+BASE_FOLDER = "base"  # within the folder of an adapter that is merged into it
 
 
 def checkpoint_files(checkpoint: Checkpoint) -> dict[str, Path]:
@@ -30,19 +38,43 @@ def checkpoint_files(checkpoint: Checkpoint) -> dict[str, Path]:
     if tokenizer and not checkpoint.has_native_tokenizer:
         # The image's transformers may read these files otherwise than this one, or not at all.
         left_out += pretrained.files_in(folder)
-        written = _saved(tokenizer)
+        written = _written(tokenizer.save)
     small = [path for pattern in SMALL_FILES for path in folder.glob(pattern)]
     kept = [path for path in [*small, *weights] if path not in left_out]
     return {path.relative_to(folder).as_posix(): path for path in kept} | written
 
 
-def _saved(tokenizer: Tokenizer) -> dict[str, Path]:
+def adapter_files(adapter: adapters.AdapterFiles) -> dict[str, Path]:
+    indexes = adapter.location.folder.glob("adapter_model.*.index.json")
+    names = {path.name for path in adapter.files}
+    used = [i for i in indexes if names.issuperset(read_object(i).get("weight_map", {}).values())]
+    return {path.name: path for path in [*adapter.files, *used]}
+
+
+def merged_files(merged: MergedCheckpoint) -> dict[str, Path]:
+    """All but the base's. The config is rewritten to name the container's copy of that."""
+    folder = merged.location.folder
+    merged.adapter.read()  # which checks its values
+    base = f"{MODEL_FOLDER}/{CHECKPOINT_FOLDER}/{BASE_FOLDER}"
+    config = read_object(folder / adapters.CONFIG)
+    config |= {"base_model_name_or_path": base, "revision": None}
+    tokenizer = Tokenizer.load(folder) if folder != merged.base.location.folder else None
+
+    def write(into: Path) -> None:
+        (into / adapters.CONFIG).write_text(json.dumps(config, indent=1))
+        if tokenizer:
+            tokenizer.save(into)
+
+    return adapter_files(merged.adapter) | _written(write)
+
+
+def _written(write: Callable[[Path], None]) -> dict[str, Path]:
     folder = Path(tempfile.mkdtemp(prefix="neuron-mixtral-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    tokenizer.save(folder)
+    write(folder)
     for path in folder.iterdir():
         # An upload is named after its files' sizes and times. With a time that follows from the
-        # contents, the same tokenizer gives the same name, and an interrupted upload resumes.
+        # contents, the same file gives the same name, and an interrupted upload resumes.
         seconds = int(files.sha256(path)[:7], 16)
         os.utime(path, (seconds, seconds))
     return {path.name: path for path in folder.iterdir()}

@@ -1,195 +1,169 @@
 """What a deployment consists of: its files and its AWS requests. Nothing here calls AWS."""
 
 import math
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from neuron_mixtral.core import files
 from neuron_mixtral.core.hardware import INSTANCES, Instance, find_instance
-from neuron_mixtral.core.settings import Settings
-from neuron_mixtral.deploy.checkpoint_files import checkpoint_files
+from neuron_mixtral.core.options import ABOUT
+from neuron_mixtral.deploy import rollout, scaling
+from neuron_mixtral.deploy.contents import Upload, gather
+from neuron_mixtral.deploy.names import VARIANT
+from neuron_mixtral.deploy.stored_weights import StoredWeights
+from neuron_mixtral.deploy.wishes import FLAGS, REPLICAS_VARIABLE, Wishes
 from neuron_mixtral.errors import SettingsError
-from neuron_mixtral.loading.artifact import MANIFEST, Artifact
-from neuron_mixtral.loading.source import artifact_checkpoint
-from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.loading.artifact import Artifact
 from neuron_mixtral.planning import memory
-from neuron_mixtral.serving.environment import MODEL_FOLDER, OWN_PREFIX
+from neuron_mixtral.serving.environment import OWN_PREFIX, flag_defaults
 
-VARIANT = "AllTraffic"
 NEURON_AMI = "al2-ami-sagemaker-inference-neuron-2"  # without it, a host may have an old driver
-CHECKPOINT_FOLDER = "checkpoint"
-WEIGHTS_VARIABLE = f"{OWN_PREFIX}WEIGHTS"
 LONGEST_TIMEOUT = 3600
 MAX_VOLUME_GB = 512
-_HOSTED = [name for name in INSTANCES if name not in ("trn2.3xlarge", "trn2u.48xlarge")]
-_BUSY_SHARE = 0.8  # of the requests that can run: scale out before requests have to queue
-
-
-@dataclass(frozen=True)
-class Wishes:
-    name: str
-    image: str
-    role: str
-    bucket: str
-    instance: str | None
-    instances: int | None  # None: one, or in an update as many as there are
-    max_instances: int | None
-    environment: Mapping[str, str]
-    weights: str | None
-    update: bool
-
-    @property
-    def min_instances(self) -> int:
-        return self.instances or 1
-
-    @property
-    def autoscales(self) -> bool:
-        return self.max_instances not in (None, self.min_instances)
+ERRORS_ALARM = "put_metric_alarm:errors"
+HOSTED = [name for name in INSTANCES if name not in ("trn2.3xlarge", "trn2u.48xlarge")]
 
 
 @dataclass(frozen=True)
 class Deployment:
-    wishes: Wishes
-    prefix: str
-    files: dict[str, Path]  # by their names under the prefix
-    requests: dict[str, dict[str, Any]]  # by boto3's names for them, in order
+    uploads: dict[str, Upload]
+    # By boto3's names for them, in order. After a colon comes what tells two of a kind apart.
+    requests: dict[str, dict[str, Any]]
+    missing: list[str]  # what a dry run went on without
 
 
-def check_name(name: str) -> None:
-    # The model and its config add nine characters, and SageMaker allows 63.
-    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9-]{0,52}[A-Za-z0-9])?", name):
-        raise SettingsError(f"name must be 1 to 54 letters, digits and inner hyphens, not {name!r}")
+def describe(
+    artifact: Artifact,
+    wishes: Wishes,
+    *,
+    download: bool = False,
+    stored: StoredWeights | None = None,
+    dry_run: bool = False,
+) -> Deployment:
+    """Without `download`, weights that are on the hub are left out of the uploads."""
+    missing, is_draft = [], any(graph.neff is None for graph in artifact.graphs.values())
+    if is_draft:
+        if not dry_run:
+            raise SettingsError(f"{artifact.folder} has no NEFFs; compile it without --hlo-only")
+        missing.append(f"NEFFs: compile {artifact.folder} without --hlo-only")
+    name = wishes.instance or artifact.instance
+    if is_draft and name is None and (name := _smallest(artifact)):
+        missing.append(f"--instance: these requests are for {name}, the smallest that fits")
+    instance = _instance(artifact, name)
+    replicas = _replicas(wishes.replicas, instance, artifact.settings.tp_degree)
+    capacity = replicas * _running(artifact, wishes.environment)
+    controls, queue = wishes.controls, wishes.asynchronous
+    config = controls.for_config() | queue.for_config(capacity, controls.kms_key)
 
-
-def scaling_target(name: str) -> dict[str, str]:
-    return {
-        "ServiceNamespace": "sagemaker",
-        "ResourceId": f"endpoint/{name}/variant/{VARIANT}",
-        "ScalableDimension": "sagemaker:variant:DesiredInstanceCount",
-    }
-
-
-def policy_name(name: str) -> str:
-    return f"{name}-concurrency"
-
-
-def describe(artifact: Artifact, wishes: Wishes, download: bool) -> Deployment:
-    """Without `download`, weights that are on the hub are left out of `files`."""
-    _check(wishes)
-    instance = _instance(artifact, wishes.instance)
-    contents = {name: artifact.folder / name for name in (*artifact.checksums, MANIFEST)}
-    identity: list[Any] = [files.sha256(artifact.folder / MANIFEST)]
-    environment, unlisted = dict(wishes.environment), 0
-    if wishes.weights is not None or not artifact.has_weights:
-        checkpoint = artifact_checkpoint(artifact, wishes.weights, None)
-        location = checkpoint.location
-        weights = checkpoint_files(checkpoint) if download or not location.on_hub else {}
-        contents |= {f"{CHECKPOINT_FOLDER}/{name}": path for name, path in weights.items()}
-        stamps = [(n, p.stat().st_size, p.stat().st_mtime_ns) for n, p in sorted(weights.items())]
-        identity += [location.name, location.revision if location.on_hub else stamps]
-        environment[WEIGHTS_VARIABLE] = f"{MODEL_FOLDER}/{CHECKPOINT_FOLDER}"
-        unlisted = 0 if weights else Layout(artifact.config, Settings()).weight_bytes
-
-    # New contents get a new prefix, since running instances may still download the old one.
-    prefix = f"neuron-mixtral/{files.json_checksum(identity)}/"
-    size = unlisted + sum(path.stat().st_size for path in contents.values())
-    source = {"S3Uri": f"s3://{wishes.bucket}/{prefix}", "S3DataType": "S3Prefix"}
-    container = {
-        "Image": wishes.image,
-        "ModelDataSource": {"S3DataSource": {**source, "CompressionType": "None"}},
-        "Environment": environment,
-    }
-    variant = _variant(instance, wishes.min_instances, size)
-    version = f"{wishes.name}-{files.json_checksum([container, variant, wishes.role])[:8]}"
-    endpoint: dict[str, Any] = {"EndpointName": wishes.name, "EndpointConfigName": version}
-    if wishes.update:  # a fleet that has grown must not shrink under its load
-        endpoint["RetainAllVariantProperties"] = wishes.instances is None or wishes.autoscales
+    contents = gather(artifact, wishes, download, stored, is_draft)
+    environment = {**wishes.environment, **contents.environment}
+    environment |= queue.environment(environment)
+    environment |= {REPLICAS_VARIABLE: str(replicas)} if wishes.replicas else {}
+    _check_size(environment)
+    container = {"Image": wishes.image, **contents.sources(wishes), "Environment": environment}
+    variant = _variant(instance, wishes, contents.size)
+    # Tags are no part of it: they change in place.
+    more = filter(None, [controls.for_model(), config, stored and stored.etags])
+    version = f"{wishes.name}-{files.json_checksum([container, variant, wishes.role, *more])[:8]}"
     requests: dict[str, dict[str, Any]] = {
         "create_model": {
             "ModelName": version,
             "ExecutionRoleArn": wishes.role,
             "PrimaryContainer": container,
+            **controls.for_model(),
+            **controls.tagging(),
         },
         "create_endpoint_config": {
             "EndpointConfigName": version,
             "ProductionVariants": [{"ModelName": version, **variant}],
+            **config,
+            **controls.tagging(),
         },
-        "update_endpoint" if wishes.update else "create_endpoint": endpoint,
-        **_scaling(wishes, artifact.settings.max_running),
+        **_endpoint(wishes, version),
+        **scaling.requests(wishes, capacity),
     }
-    return Deployment(wishes, prefix, contents, requests)
-
-
-def _check(wishes: Wishes) -> None:
-    check_name(wishes.name)
-    for flag, value, pattern, example in (
-        ("role", wishes.role, r"arn:aws[a-z-]*:iam::\d{12}:role/\S+", "arn:aws:iam::ID:role/NAME"),
-        ("bucket", wishes.bucket, r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", "my-bucket, with no s3://"),
-        ("image", wishes.image, r"\d{12}\.dkr\.ecr\S+/\S+", "ID.dkr.ecr.REGION.amazonaws.com/NAME"),
-    ):
-        if not re.fullmatch(pattern, value):
-            raise SettingsError(f"--{flag} must look like {example}, not {value!r}")
-    if wishes.max_instances is not None and wishes.max_instances < wishes.min_instances:
-        raise SettingsError(f"--max-instances is below --instances ({wishes.instances})")
-    for name, value in wishes.environment.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or len(value) > 1024:
-            raise SettingsError(f"--env {name!r}: SageMaker takes plain names and 1,024 characters")
-        if name == f"{OWN_PREFIX}API_KEY":
-            raise SettingsError("SageMaker strips the Authorization header; use IAM, not a key")
+    return Deployment(contents.uploads, requests, missing + contents.missing)
 
 
 def _instance(artifact: Artifact, name: str | None) -> Instance:
-    if any(graph.neff is None for graph in artifact.graphs.values()):
-        raise SettingsError(f"{artifact.folder} has no NEFFs; compile it without --hlo-only")
-    name = name or artifact.instance
     instance = find_instance(name, artifact.target) if name else None
-    if instance is None or instance.name not in _HOSTED:
-        raise SettingsError(f"pass --instance with a type that SageMaker has: {', '.join(_HOSTED)}")
+    if instance is None or instance.name not in HOSTED:
+        raise SettingsError(f"pass --instance with a type that SageMaker has: {', '.join(HOSTED)}")
     memory.fit_to(instance, artifact.config, artifact.settings, artifact.settings.tp_degree)
     return instance
 
 
-def _variant(instance: Instance, count: int, size: int) -> dict[str, Any]:
-    variant = {
+def _smallest(artifact: Artifact) -> str | None:
+    for name in sorted(HOSTED, key=lambda each: INSTANCES[each].cores):
+        with suppress(SettingsError):
+            return _instance(artifact, name).name
+    return None
+
+
+def _replicas(asked: str | None, instance: Instance, ranks: int) -> int:
+    most = instance.cores // ranks
+    count = most if asked == "auto" else int(asked or 1)
+    if count > most:
+        raise SettingsError(
+            f"--replicas {count} at tp_degree {ranks} takes {count * ranks} cores, but "
+            f"{instance.name} has {instance.cores}, which is room for {most}"
+        )
+    return count
+
+
+def _running(artifact: Artifact, environment: Mapping[str, str]) -> int:
+    """The requests that a replica runs at once. A variable can lower it."""
+    variables = {f"{OWN_PREFIX}BATCH_SIZE", *ABOUT["batch_size"].variables.split()}
+    given = flag_defaults(["batch_size"], {n: environment[n] for n in variables & {*environment}})
+    return max(map(int, given["batch_size"].split(","))) if given else artifact.settings.max_running
+
+
+def _check_size(environment: Mapping[str, str]) -> None:
+    for name, value in environment.items():
+        if (size := len(value.encode(errors="replace"))) > 1024:
+            raise SettingsError(
+                f"{FLAGS.get(name, '--env')} makes {name} {size:,} bytes long, and SageMaker "
+                "allows a variable 1,024"
+            )
+    total = len("".join([*environment, *environment.values()]).encode(errors="replace"))
+    if len(environment) > 100 or total > 32_000:
+        raise SettingsError("--env: SageMaker allows 100 variables, and 32 KB in all")
+
+
+def _variant(instance: Instance, wishes: Wishes, size: int) -> dict[str, Any]:
+    variant: dict[str, Any] = {
         "VariantName": VARIANT,
         "InstanceType": f"ml.{instance.name}",
-        "InitialInstanceCount": count,
+        "InitialInstanceCount": max(1, wishes.min_instances),
         "InferenceAmiVersion": NEURON_AMI,
         "ModelDataDownloadTimeoutInSeconds": LONGEST_TIMEOUT,
         "ContainerStartupHealthCheckTimeoutInSeconds": LONGEST_TIMEOUT,
-        "RoutingConfig": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"},
     }
+    if not wishes.asynchronous.async_output:
+        variant["RoutingConfig"] = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
     if instance.chip.target == "inf2":  # Trainium instances have local disks, and refuse a size
         if size / 2**30 > MAX_VOLUME_GB * 0.95:
             raise SettingsError(f"{size / 1e9:.0f} GB do not fit a volume of {MAX_VOLUME_GB} GiB")
         variant["VolumeSizeInGB"] = min(MAX_VOLUME_GB, 64 * math.ceil(size / 2**36 * 1.2 + 0.5))
+    elif wishes.controls.volume_kms_key:
+        raise SettingsError(
+            f"--volume-kms-key does not apply to {instance.name}: it has local disks, which its "
+            "hardware encrypts with keys of its own"
+        )
     return variant
 
 
-def _scaling(wishes: Wishes, max_running: int) -> dict[str, dict[str, Any]]:
-    if not wishes.autoscales:
-        return {}
-    target = scaling_target(wishes.name)
-    metric = {"PredefinedMetricType": "SageMakerVariantConcurrentRequestsPerModelHighResolution"}
+def _endpoint(wishes: Wishes, version: str) -> dict[str, dict[str, Any]]:
+    name, tagging = wishes.name, wishes.controls.tagging()
+    endpoint: dict[str, Any] = {"EndpointName": name, "EndpointConfigName": version}
+    if not wishes.update:
+        return {"create_endpoint": endpoint | tagging}
+    # AWS documents metrics for each config only for real-time endpoints.
+    alarm = rollout.errors_alarm(name, None if wishes.asynchronous.async_output else version)
+    endpoint["RetainAllVariantProperties"] = wishes.keeps_count
     return {
-        "register_scalable_target": {
-            **target,
-            "MinCapacity": wishes.min_instances,
-            "MaxCapacity": wishes.max_instances,
-        },
-        "put_scaling_policy": {
-            **target,
-            "PolicyName": policy_name(wishes.name),
-            "PolicyType": "TargetTrackingScaling",
-            "TargetTrackingScalingPolicyConfiguration": {
-                "TargetValue": max_running * _BUSY_SHARE,
-                "PredefinedMetricSpecification": metric,
-                # An instance takes many minutes to load, so one is not given up lightly.
-                "ScaleOutCooldown": 300,
-                "ScaleInCooldown": 1800,
-            },
-        },
+        **({ERRORS_ALARM: alarm | tagging} if wishes.rollout.is_guarded else {}),
+        "update_endpoint": endpoint | wishes.rollout.for_update(name),
     }

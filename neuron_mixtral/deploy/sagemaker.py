@@ -3,21 +3,21 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+from neuron_mixtral.deploy import names, preflight, stored_weights
 from neuron_mixtral.deploy.autoscaling import Autoscaling
-from neuron_mixtral.deploy.deployment import (
-    WEIGHTS_VARIABLE,
-    Deployment,
-    Wishes,
-    policy_name,
-    scaling_target,
-)
+from neuron_mixtral.deploy.calls import find, if_allowed, listed
+from neuron_mixtral.deploy.deployment import ERRORS_ALARM, Deployment, describe
 from neuron_mixtral.deploy.image import check_region
-from neuron_mixtral.deploy.upload import listed, upload
+from neuron_mixtral.deploy.scaling import WAKE_ALARM, WAKE_POLICY
+from neuron_mixtral.deploy.upload import upload
+from neuron_mixtral.deploy.wishes import Wishes
 from neuron_mixtral.errors import DeployError
+from neuron_mixtral.loading.artifact import Artifact
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,13 @@ class SageMaker:
             self.region = session.region_name
             if not self.region:
                 raise DeployError("no AWS region is set: pass --region, or set AWS_DEFAULT_REGION")
-            self._s3, self._api = session.client("s3"), session.client("sagemaker")
-            self._scaling = session.client("application-autoscaling")
+            self._client = cache(session.client)
+            self._api, self._cloudwatch = self._client("sagemaker"), self._client("cloudwatch")
+            self._scaling = self._client("application-autoscaling")
 
-    def deploy(self, planned: Deployment, fetch: Callable[[], Deployment]) -> Deployment:
-        """`fetch` may download weights, so it is called once the cheap checks have passed."""
-        wishes, name = planned.wishes, planned.wishes.name
+    def deploy(self, artifact: Artifact, wishes: Wishes, planned: Deployment) -> Deployment:
+        """Weights on the hub are downloaded only once the cheap checks have passed."""
+        name = wishes.name
         check_region(wishes.image, self.region)
         with self._explained(name):
             before = self._check_endpoint(name, wishes.update)
@@ -54,37 +55,92 @@ class SageMaker:
                     "numbers end that"
                 )
             if before:
-                self._warn_of_dropped_variables(before["EndpointConfigName"], wishes)
-            self._check_bucket(wishes.bucket)
-            deployment = fetch()
-            requests = deployment.requests
-            self._left.append(f"files under s3://{wishes.bucket}/{deployment.prefix}")
-            upload(self._s3, wishes.bucket, deployment.prefix, deployment.files)
-
-            version = requests["create_model"]["ModelName"]
-            if not self._find("describe_model", ModelName=version):
-                self._api.create_model(**requests["create_model"])
-            self._left.append(f"model {version}")
-            if not self._find("describe_endpoint_config", EndpointConfigName=version):
-                self._api.create_endpoint_config(**requests["create_endpoint_config"])
-            self._left.append(f"endpoint config {version}")
-
-            is_changed = before is not None and before["EndpointConfigName"] != version
-            in_the_way = scaled if is_changed or not wishes.autoscales else None
-            if in_the_way and (dropped := in_the_way.names - {policy_name(name)}):
-                log.warning("This update drops the scaling rules %s", ", ".join(sorted(dropped)))
-            with self._without(in_the_way, name):
-                if before is None:
-                    self._start("create_endpoint", requests["create_endpoint"])
-                elif is_changed:
-                    self._start("update_endpoint", requests["update_endpoint"])
-                self._left.append(f"endpoint {name}, which is billed while it has instances")
-                self._require_serving(name, version)
-                for operation in ("register_scalable_target", "put_scaling_policy"):
-                    if operation in requests:
-                        getattr(self._scaling, operation)(**requests[operation])
-            self._delete_versions(name, keep=version)
+                container = planned.requests["create_model"]["PrimaryContainer"]
+                preflight.check_update(self._api, before, wishes, container["Environment"])
+            preflight.check_account(self._client, self.region, wishes)
+            s3, uri = self._client("s3"), wishes.weights_uri
+            stored = stored_weights.inspect(s3, uri, artifact) if uri else None
+            deployment = describe(artifact, wishes, download=True, stored=stored)
+            for each in deployment.uploads.values():
+                self._left.append(f"files under s3://{wishes.bucket}/{each.prefix}")
+                upload(s3, wishes.bucket, each.prefix, each.files, wishes.controls)
+            self._create("model", "Model", deployment.requests["create_model"])
+            config = deployment.requests["create_endpoint_config"]
+            self._create("endpoint_config", "EndpointConfig", config)
+            self._move(wishes, deployment.requests, before, scaled)
+            self._delete_versions(name, keep=config["EndpointConfigName"])
+            if before:
+                wakes = WAKE_ALARM in deployment.requests
+                self._delete_alarms(name, keep=names.wake_name(name) if wakes else None)
             return deployment
+
+    def _create(self, kind: str, field: str, request: dict[str, Any]) -> None:
+        version = request[f"{field}Name"]
+        found = find(self._api, f"describe_{kind}", **{f"{field}Name": version})
+        if not found:
+            getattr(self._api, f"create_{kind}")(**request)
+        elif "Tags" in request:
+            self._api.add_tags(ResourceArn=found[f"{field}Arn"], Tags=request["Tags"])
+        self._left.append(f"{kind.replace('_', ' ')} {version}")
+
+    def _move(
+        self,
+        wishes: Wishes,
+        requests: dict[str, dict[str, Any]],
+        before: dict[str, Any] | None,
+        scaled: Autoscaling | None,
+    ) -> None:
+        """Bring the endpoint to the new config, and then scale it."""
+        name, version = wishes.name, requests["create_model"]["ModelName"]
+        is_changed = before is not None and before["EndpointConfigName"] != version
+        in_the_way = scaled if is_changed or not wishes.autoscales else None
+        ours = {names.policy_name(name), names.wake_name(name)}
+        if in_the_way and (dropped := in_the_way.names - ours):
+            log.warning("This update drops the scaling rules %s", ", ".join(sorted(dropped)))
+        if before and wishes.controls.tags:
+            self._api.add_tags(ResourceArn=before["EndpointArn"], **wishes.controls.tagging())
+        if is_changed and ERRORS_ALARM in requests:
+            self._put_alarm(requests[ERRORS_ALARM])
+        with self._without(in_the_way, name):
+            if before is None:
+                self._start("create_endpoint", requests["create_endpoint"])
+            elif is_changed:
+                self._start("update_endpoint", requests["update_endpoint"])
+            else:
+                log.info("Endpoint %s runs this model already, so its instances stay", name)
+            self._left.append(f"endpoint {name}, which is billed while it has instances")
+            self._require_serving(name, version)
+            if wishes.autoscales:
+                self._scale(name, requests, None if in_the_way else scaled)
+
+    def _scale(
+        self, name: str, requests: dict[str, dict[str, Any]], existing: Autoscaling | None
+    ) -> None:
+        target = dict(requests["register_scalable_target"])
+        if existing and (tags := target.pop("Tags", None)):  # only a new target takes them
+            self._scaling.tag_resource(ResourceARN=existing.target["ScalableTargetARN"], Tags=tags)
+        self._scaling.register_scalable_target(**target)
+        self._scaling.put_scaling_policy(**requests["put_scaling_policy"])
+        if WAKE_POLICY in requests:
+            policy = self._scaling.put_scaling_policy(**requests[WAKE_POLICY])
+            self._put_alarm(requests[WAKE_ALARM] | {"AlarmActions": [policy["PolicyARN"]]})
+        elif existing and (wake := names.wake_name(name)) in existing.names:
+            self._scaling.delete_scaling_policy(PolicyName=wake, **names.scaling_target(name))
+
+    def _put_alarm(self, request: dict[str, Any]) -> None:
+        """Made anew, since one that is overwritten keeps its tags and may still be firing."""
+        name = request["AlarmName"]
+        if self._cloudwatch.describe_alarms(AlarmNames=[name])["MetricAlarms"]:
+            self._cloudwatch.delete_alarms(AlarmNames=[name])
+        self._cloudwatch.put_metric_alarm(**request)
+        self._left.append(f"alarm {name}")
+
+    def _delete_alarms(self, name: str, keep: str | None) -> list[str]:
+        ours = sorted({names.errors_alarm_name(name), names.wake_name(name)} - {keep})
+        found = if_allowed(self._cloudwatch, "describe_alarms", AlarmNames=ours)
+        if present := [alarm["AlarmName"] for alarm in found.get("MetricAlarms", ())]:
+            self._cloudwatch.delete_alarms(AlarmNames=present)
+        return [f"alarm {each}" for each in present]
 
     def delete(self, name: str) -> list[str]:
         """Remove the endpoint and what `deploy` made for it, but not its files. Lists what went."""
@@ -94,7 +150,7 @@ class SageMaker:
                 with self._without(Autoscaling.read(self._scaling, name), name):
                     self._api.delete_endpoint(EndpointName=name)
                 gone.append(f"endpoint {name}")
-            gone += self._delete_versions(name, keep=None)
+            gone += self._delete_versions(name, keep=None) + self._delete_alarms(name, keep=None)
             if not gone:
                 raise DeployError(f"there is no endpoint {name} in {self.region}")
             return gone
@@ -111,32 +167,18 @@ class SageMaker:
             raise DeployError(f"endpoint {name} exists; pass --update, or another --name")
         return found
 
-    def _check_bucket(self, bucket: str) -> None:
-        try:
-            headers = self._s3.head_bucket(Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]
-        except self._s3.exceptions.ClientError as fault:
-            raise DeployError(f"cannot use bucket {bucket}: {fault}") from fault
-        if (region := headers.get("x-amz-bucket-region", self.region)) != self.region:
-            raise DeployError(f"bucket {bucket} is in {region}, but the endpoint in {self.region}")
-
-    def _warn_of_dropped_variables(self, version: str, wishes: Wishes) -> None:
-        model = self._find("describe_model", ModelName=version) or {}
-        had = model.get("PrimaryContainer", {}).get("Environment", {})
-        if dropped := sorted(had.keys() - {*wishes.environment, WEIGHTS_VARIABLE}):
-            log.warning("This update drops %s; --env sets them again", ", ".join(dropped))
-
     @contextmanager
     def _without(self, scaled: Autoscaling | None, name: str) -> Iterator[None]:
         """End the autoscaling, and put it back if the block fails: the endpoint is still live."""
         if scaled is None:
             yield
             return
-        self._scaling.deregister_scalable_target(**scaling_target(name))
+        self._scaling.deregister_scalable_target(**names.scaling_target(name))
         try:
             yield
         except BaseException:
             try:
-                scaled.restore(self._scaling)
+                scaled.restore(self._scaling, self._cloudwatch)
                 log.warning("The autoscaling of endpoint %s is back as it was", name)
             except Exception as fault:  # as while it is still updating
                 self._left.append(
@@ -148,7 +190,7 @@ class SageMaker:
     def _settled(self, name: str) -> dict[str, Any] | None:
         """The endpoint once it has stopped changing, or None if there is none."""
         began, shown = time.monotonic(), None
-        while found := self._find("describe_endpoint", EndpointName=name):
+        while found := find(self._api, "describe_endpoint", EndpointName=name):
             if found["EndpointStatus"] not in _BUSY:
                 break
             state = found["EndpointStatus"], int(time.monotonic() - began) // 60
@@ -160,7 +202,7 @@ class SageMaker:
     def _start(self, operation: str, request: dict[str, Any]) -> None:
         """A config that was just created may take a moment to be visible."""
         for _ in range(_VISIBILITY_TRIES):
-            if self._find(operation, **request) is not None:
+            if find(self._api, operation, **request) is not None:
                 return
             time.sleep(POLL_SECONDS / 5)
         getattr(self._api, operation)(**request)
@@ -185,15 +227,6 @@ class SageMaker:
                     getattr(self._api, f"delete_{kind}")(**{f"{field}Name": found})
                     gone.append(f"{kind.replace('_', ' ')} {found}")
         return gone
-
-    def _find(self, operation: str, **arguments: str) -> dict[str, Any] | None:
-        try:
-            return getattr(self._api, operation)(**arguments)
-        except self._api.exceptions.ClientError as fault:
-            # SageMaker has no code of its own for this.
-            if "Could not find" in fault.response["Error"].get("Message", ""):
-                return None
-            raise
 
     @contextmanager
     def _explained(self, name: str | None = None) -> Iterator[None]:

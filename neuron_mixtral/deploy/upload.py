@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from neuron_mixtral.core import progress
+from neuron_mixtral.deploy.calls import listed
+from neuron_mixtral.deploy.controls import Controls, tag_list
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +19,10 @@ PART_BYTES = 64 * 2**20  # S3 allows 10,000 parts, so this reaches 671 GB
 THREADS = 8
 
 
-def upload(s3: Any, bucket: str, prefix: str, files: Mapping[str, Path]) -> None:
+def upload(
+    s3: Any, bucket: str, prefix: str, files: Mapping[str, Path], controls: Controls
+) -> None:
+    settings = controls.for_uploads()
     present = {
         item["Key"]: item["Size"]
         for item in listed(s3, "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
@@ -32,23 +37,33 @@ def upload(s3: Any, bucket: str, prefix: str, files: Mapping[str, Path]) -> None
     small = [key for key, path in missing.items() if path.stat().st_size <= PART_BYTES]
 
     def put(key: str) -> None:
-        s3.put_object(Bucket=bucket, Key=key, Body=missing[key].read_bytes())
+        s3.put_object(Bucket=bucket, Key=key, Body=missing[key].read_bytes(), **settings)
+
+    def tag(key: str) -> None:
+        found = s3.get_object_tagging(Bucket=bucket, Key=key)["TagSet"]
+        had = {each["Key"]: each["Value"] for each in found}
+        if (tags := had | controls.tags) != had:
+            s3.put_object_tagging(Bucket=bucket, Key=key, Tagging={"TagSet": tag_list(tags)})
 
     pool = ThreadPoolExecutor(THREADS)
     try:
         list(pool.map(put, small))
         large = sorted(missing.keys() - small)
         for key in progress.track(large, "Uploading", len(large)):
-            _upload_parts(s3, pool, missing[key], Bucket=bucket, Key=key)
+            _upload_parts(s3, pool, missing[key], settings, Bucket=bucket, Key=key)
+        if controls.tags:  # an earlier run may have sent these, or begun to, with other tags
+            list(pool.map(tag, {prefix + name for name in files} - {*small}))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _upload_parts(s3: Any, pool: ThreadPoolExecutor, path: Path, **where: str) -> None:
+def _upload_parts(
+    s3: Any, pool: ThreadPoolExecutor, path: Path, settings: Mapping[str, str], **where: str
+) -> None:
     bucket, key = where["Bucket"], where["Key"]
     unfinished = listed(s3, "list_multipart_uploads", "Uploads", Bucket=bucket, Prefix=key)
     begun = next((each for each in unfinished if each["Key"] == key), None)
-    begun = begun or s3.create_multipart_upload(**where, ChecksumAlgorithm="CRC32")
+    begun = begun or s3.create_multipart_upload(**where, **settings, ChecksumAlgorithm="CRC32")
     where["UploadId"] = begun["UploadId"]
     stored = {part["PartNumber"]: part for part in listed(s3, "list_parts", "Parts", **where)}
     size = path.stat().st_size
@@ -68,9 +83,3 @@ def _upload_parts(s3: Any, pool: ThreadPoolExecutor, path: Path, **where: str) -
 
     parts = list(pool.map(send, range(0, size, PART_BYTES)))
     s3.complete_multipart_upload(**where, MultipartUpload={"Parts": parts})
-
-
-def listed(client: Any, operation: str, field: str, **arguments: str) -> list[dict[str, Any]]:
-    """The items on every page of a boto3 listing."""
-    pages = client.get_paginator(operation).paginate(**arguments)
-    return [item for page in pages for item in page.get(field, [])]
