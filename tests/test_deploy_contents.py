@@ -1,6 +1,7 @@
 """What the container is given answers as the source did, once the source is gone."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from neuron_mixtral import NeuronMixtral
 from neuron_mixtral.backends.eager import EagerRunner
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.deploy import stored_weights
 from neuron_mixtral.loading import loader
 from tests import commands, models
@@ -78,7 +80,7 @@ def test_an_adapters_folder_is_uploaded_with_its_base(aws, sdk, mixtral, tmp_pat
     base = shutil.copytree(mixtral.path, source / "base")
     if layout == "hub GGUF":
         request.getfixturevalue("hub")
-    named = models.Saved("owner/name:F32" if layout == "hub GGUF" else base, mixtral.reference)
+    named = models.Saved("owner/name:f16" if layout == "hub GGUF" else base, mixtral.reference)
     tuned = random_adapter(named, base if layout == "beside" else source / "tuned")
     assert tuned.greedy(PROMPT, 6) != mixtral.greedy(PROMPT, 6)
     artifact = compiled(tuned.path, tmp_path)
@@ -138,3 +140,14 @@ def test_one_gguf_among_others_on_s3(aws, artifact, mixtral, tmp_path, monkeypat
     assert "several models" in aws.refuses(artifact, "--weights", "s3://models/g")
     deploy(artifact, "--weights", "s3://models/g/a.gguf").records()
     assert_serves(aws, tmp_path / "opt", mixtral)
+
+    # Rotary divisors are part of the config, wherever in the file they lie.
+    divisors = torch.linspace(1, 8, open_checkpoint(mixtral.path).config.head_dim // 2).numpy()
+    path = write_gguf(
+        mixtral.path,
+        tmp_path / "c.gguf",
+        edit=lambda w: w.add_tensor("rope_freqs.weight", divisors),
+    )
+    aws.s3.put_object(Bucket="models", Key="c.gguf", Body=path.read_bytes())
+    scaled = SimpleNamespace(config=open_checkpoint(path).config, folder="a")
+    assert stored_weights.inspect(aws.s3, "s3://models/c.gguf", scaled).size == path.stat().st_size

@@ -79,6 +79,8 @@ def test_the_images_python_packages_are_enough_to_serve_an_artifact(sdk, talker,
         assert [token["id"] for token in tokens] == talker.greedy([1, 22557], 4)
         chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
         assert server.invoke(chat).json()["usage"]["completion_tokens"] == 2
+        body["parameters"]["grammar"] = {"type": "regex", "value": "yes|no"}
+        assert server.invoke(body).json()[0]["generated_text"].endswith(("yes", "no"))
 
 
 def test_the_build_argument_adds_the_compiler_and_torch_xla():
