@@ -234,6 +234,7 @@ def test_a_failed_change_leaves_the_autoscaling_as_it_was(aws, artifact, caplog)
         (("--replicas", "3"), "takes 3 cores, but inf2.xlarge has 2"),
         (("--replicas", "0"), "--replicas must look like"),
         (("--env", "NEURON_MIXTRAL_REPLICAS=2"), "use --replicas"),
+        (("--env", "NEURON_MIXTRAL_WEIGHTS=/other"), "use --weights"),
         (("--env", "A=" + "é" * 513), "1,026 bytes"),
         (("--instances", "0", "--max-instances", "2"), "needs --async-output"),
         (("--async-concurrency", "2"), "needs --async-output"),

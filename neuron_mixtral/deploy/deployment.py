@@ -13,7 +13,7 @@ from neuron_mixtral.deploy import rollout, scaling
 from neuron_mixtral.deploy.contents import Upload, gather
 from neuron_mixtral.deploy.names import VARIANT
 from neuron_mixtral.deploy.stored_weights import StoredWeights
-from neuron_mixtral.deploy.wishes import FLAGS, REPLICAS_VARIABLE, Wishes
+from neuron_mixtral.deploy.wishes import FLAGS, REPLICAS_VARIABLE, WEIGHTS_VARIABLE, Wishes
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.loading.artifact import Artifact
 from neuron_mixtral.planning import memory
@@ -59,6 +59,8 @@ def describe(
 
     contents = gather(artifact, wishes, download, stored, is_draft)
     environment = {**wishes.environment, **contents.environment}
+    if any(environment[name] != value for name, value in wishes.environment.items()):
+        raise SettingsError(f"--env {WEIGHTS_VARIABLE}: use --weights, which sets it")
     environment |= queue.environment(environment)
     environment |= {REPLICAS_VARIABLE: str(replicas)} if wishes.replicas else {}
     _check_size(environment)
