@@ -113,7 +113,8 @@ def _add_checkpoint(upload: Upload, checkpoint: Checkpoint, folder: str, downloa
 
 
 def _add_adapters(contents: Contents, artifact: Artifact, wishes: Wishes) -> None:
-    adapters, found, pairs = Adapters(), {}, []
+    adapters, pairs = Adapters(), []
+    found: dict[str, Path] = {}
     adapters.open(wishes.adapters, artifact.config, skips_bad=False)
     adapters.reserve(artifact.settings, is_compiled=True)
     for number, name in enumerate(sorted(adapters.names)):  # a name need not suit a folder
