@@ -19,6 +19,7 @@ from tests.gguf_files import write_gguf
 from tests.models import GRANITE
 from tests.standins import ROOT
 
+Ways = dict[str, list[tuple[object, ...]]]  # to start each contender; the first that works is used
 ROUNDS = 5
 # Rows, prompt tokens, new tokens.
 WORKLOADS = {
@@ -62,7 +63,22 @@ class Contender:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    contenders = _start()
+    has_peer = has_llama_cpp()
+    wanted = {
+        "ours, bfloat16": [("ours", GRANITE, "bfloat16")],
+        "transformers, bfloat16": [("transformers", GRANITE, "bfloat16")],
+        "llama.cpp, F16": llama_cpp_ways("F16") if has_peer else [],
+        "ours, int8": [("ours", GRANITE, "int8")],
+        "llama.cpp, Q8_0": llama_cpp_ways("Q8_0") if has_peer else [],
+    }
+    figures = compare(wanted, PAIRS, options.threads)
+    if options.plot:
+        _plot(figures["tokens a second"], options.plot)
+    return figures
+
+
+def compare(wanted: Ways, pairs: list[tuple[str, str]], threads: int) -> dict[str, Any]:
+    contenders = _start(wanted)
     for round_ in range(ROUNDS):
         for index, workload in enumerate(WORKLOADS):
             for contender in contenders.values():
@@ -75,13 +91,11 @@ def run(options: Namespace) -> dict[str, Any]:
         for name, contender in contenders.items()
     }
     rows = [[name, *(f"{rate:.1f}" for rate in found)] for name, found in rates.items()]
-    for ours, peer in PAIRS:
+    for ours, peer in pairs:
         if peer in rates:
             ratios = (a / b for a, b in zip(rates[ours], rates[peer], strict=True))
             rows.append([f"{ours} / {peer}", *(f"{ratio:.2f}x" for ratio in ratios)])
-    print_table(
-        f"Tokens/s on {options.threads} threads, median of {ROUNDS}", ["", *WORKLOADS], rows
-    )
+    print_table(f"Tokens/s on {threads} threads, median of {ROUNDS}", ["", *WORKLOADS], rows)
     memory = {
         name: (each.facts["peak"] - each.facts["imports"]) / each.facts["held"]
         for name, each in contenders.items()
@@ -89,26 +103,20 @@ def run(options: Namespace) -> dict[str, Any]:
     }
     for name, ratio in memory.items():
         print(f"{name}: peak memory above the imports is {ratio:.2f}x weights and cache")
-    if options.plot:
-        _plot(rates, options.plot)
     return {"tokens a second": rates, "memory": memory}
 
 
-def _start() -> dict[str, Contender]:
-    wanted = {
-        "ours, bfloat16": [("ours", GRANITE, "bfloat16")],
-        "transformers, bfloat16": [("transformers", GRANITE, "bfloat16")],
-        "llama.cpp, F16": [],
-        "ours, int8": [("ours", GRANITE, "int8")],
-        "llama.cpp, Q8_0": [],
-    }
-    if importlib.util.find_spec("llama_cpp"):
-        for kind in ("F16", "Q8_0"):
-            wanted[f"llama.cpp, {kind}"] = [
-                ("llama_cpp", _gguf(kind), k) for k in ("default", "plain")
-            ]
-    else:
+def has_llama_cpp() -> bool:
+    if not (found := importlib.util.find_spec("llama_cpp")):
         print("Skipping llama.cpp: pip install llama-cpp-python builds it")
+    return found is not None
+
+
+def llama_cpp_ways(kind: str) -> list[tuple[object, ...]]:
+    return [("llama_cpp", granite_gguf(kind), way) for way in ("default", "plain")]
+
+
+def _start(wanted: Ways) -> dict[str, Contender]:
     contenders = {}
     for name, ways in wanted.items():
         for arguments in ways:
@@ -125,13 +133,22 @@ def _start() -> dict[str, Contender]:
     return contenders
 
 
-def _gguf(kind: str) -> Path:
+def granite_gguf(kind: str) -> Path:
+    """Quantised by the function that `llama-quantize` calls, and kept for the next run."""
     path = ROOT / "build" / f"granite-{kind}.gguf"
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
+    if path.exists():
+        return path
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    if kind == "F16":
         folder = open_checkpoint(GRANITE).tensors().files[0].parent
-        write_gguf(folder, path.with_suffix(".partial"), GGMLQuantizationType[kind]).rename(path)
-    return path
+        return write_gguf(folder, partial, GGMLQuantizationType.F16).rename(path)
+    import llama_cpp
+
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert llama_cpp.llama_model_quantize(bytes(granite_gguf("F16")), bytes(partial), settings) == 0
+    return partial.rename(path)
 
 
 def _plot(rates: dict[str, list[float]], path: Path) -> None:

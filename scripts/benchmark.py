@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = (
     *("traffic", "graphs", "published", "host", "speculation", "adapters"),
-    *("cpu", "batching", "serving", "int8", "device"),
+    *("cpu", "blocks", "batching", "serving", "quality", "memory", "device"),
 )
 
 
@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2, help="for every CPU contender")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--plot", type=Path, help="draw the cpu part here")
+    parser.add_argument("--kinds", default="Q4_0,Q4_K_M", help="blocks: GGUF types, or int8")
     parser.add_argument("--model", help="device: a checkpoint folder")
     parser.add_argument("--tp-degree", type=int, default=8, help="device: cores to use")
     parser.add_argument("--peer-python", help="device: a Python that has transformers-neuronx")

@@ -20,12 +20,18 @@ class Quality(NamedTuple):
     weight_bytes: int
 
 
-def measure(source, quantize):
+def measure(source, quantize, dtype=None):
     """Each paragraph is a row, and every token after its first is scored."""
     paragraphs = PROSE.read_text().strip().split("\n\n")
     loaded = loader.load(
         source,
-        Options(backend="torch", batch_size=len(paragraphs), max_length=256, quantize=quantize),
+        Options(
+            backend="torch",
+            batch_size=len(paragraphs),
+            max_length=256,
+            quantize=quantize,
+            dtype=dtype,
+        ),
     )
     texts = [loaded.tokenizer.encode(paragraph, 256) for paragraph in paragraphs]
     stepper, surprise, likeliest = Stepper(loaded), 0.0, []

@@ -27,33 +27,18 @@ def _inputs(x: Array, is_exact: bool) -> Array:
         return x
     records = np.empty((len(x), x.shape[1] // 32 * _WORDS), f32)
     for token in range(len(x)):
-        _round(records, x, token, token + 1, 0, x.shape[1])
+        for group in range(x.shape[1] // 32):
+            write_record(_place(x, token, 32 * group), _place(records, token, _WORDS * group))
     return records
 
 
 @serial
-def _round(records: Array, x: Array, first: int, last: int, column: int, end: int) -> None:
-    for token in range(first, last):
-        for group in range(column // 32, end // 32):
-            write_record(_place(x, token, 32 * group), _place(records, token, _WORDS * group))
-
-
-@serial
 def _product(
-    out: Array,
-    column: int,
-    x: Array,
-    first: int,
-    last: int,
-    depth: int,
-    panels: Array,
-    at: int,
-    following: np.int64,
+    out: Array, column: int, x: Array, first: int, last: int, panel: Array, following: np.int64
 ) -> None:
-    """Rows `first` to `last` of x, times panel `at`, into the same rows of `out` from `column`."""
-    tokens, results = _place(x, first, 0), _place(out, first, column)
-    panel, code, count = panels[at, 0], panels[at, 1], last - first
-    run_product(code, panel, following, depth, tokens, x.strides[0], count, results, out.strides[0])
+    """Rows `first` to `last` of x, times a panel, into the top rows of `out` from `column`."""
+    tokens, results, count = _place(x, first, 0), _place(out, 0, column), last - first
+    run_product(panel[1], panel[0], following, tokens, x.strides[0], count, results, out.strides[0])
 
 
 @serial
@@ -65,10 +50,9 @@ def _address(panels: Array, at: int) -> np.int64:
 def linear(x: Array, panels: Array, is_exact: bool) -> Array:
     """[T, in] to [T, ROWS panels]."""
     inputs, out = _inputs(x, is_exact), np.empty((len(x), len(panels) * ROWS), f32)
-    count, depth = x.shape
     for task in prange(len(panels)):
         at = np.int64(task)
-        _product(out, at * ROWS, inputs, 0, count, depth, panels, at, _address(panels, at + 1))
+        _product(out, at * ROWS, inputs, 0, len(x), panels[at], _address(panels, at + 1))
     return out
 
 
@@ -86,6 +70,47 @@ def _grouped(x: Array, places: Array, starts: Array, order: Array, is_exact: boo
     return _inputs(ordered, is_exact)
 
 
+@serial
+def _activate(
+    to_down: Array, group: int, first: int, last: int, gates: Array, ups: Array, is_exact: bool
+) -> None:
+    """One panel of `gate` and of `up` [tokens, ROWS] make one group of the inputs of `down`."""
+    kernels.swiglu(gates.reshape(-1)[: (last - first) * ROWS], ups.reshape(-1))
+    for row in range(last - first):
+        if is_exact:
+            for i in range(ROWS):
+                to_down[first + row, group * ROWS + i] = gates[row, i]
+        else:
+            write_record(_place(gates, row, 0), _place(to_down, first + row, _WORDS * group))
+
+
+@serial
+def _owners(places: Array, weights: Array, starts: Array) -> tuple[Array, Array, int]:
+    """The token and the weight at each place, and the most places that one expert has."""
+    tokens, shares = np.empty(places.size, np.int64), np.empty(places.size, f32)
+    for token in range(len(places)):
+        for choice, place in enumerate(places[token]):
+            tokens[place], shares[place] = token, weights[token, choice]
+    most = 0
+    for expert in range(len(starts) - 1):
+        most = max(most, starts[expert + 1] - starts[expert])
+    return tokens, shares, most
+
+
+@serial
+def _add(mixed: Array, column: int, outputs: Array, tokens: Array, shares: Array) -> None:
+    for row in range(len(tokens)):
+        total, share = mixed[tokens[row], column : column + ROWS], shares[row]
+        for i in range(ROWS):
+            total[i] += share * outputs[row, i]
+
+
+@serial
+def _zeros(rows: int, columns: int) -> Array:
+    """Apart, so that it is not made a parallel loop of its own."""
+    return np.zeros((rows, columns), f32)
+
+
 @threaded
 def mix_experts(
     x: Array,  # [T, H]
@@ -99,25 +124,27 @@ def mix_experts(
     down: Array,
     is_exact: bool,
 ) -> Array:
-    """As `kernels.mix_experts`. A panel of results is one group of the inputs of `down`."""
+    """Reads each chosen expert once, and no other. [T, H], as H is whole groups.
+
+    Results pass through a panel's worth of scratch, since fresh megabytes cost a fault a page.
+    """
     places, starts, chosen = kernels.sort_by_expert(ids, experts)
+    tokens, shares, most = _owners(places, weights, starts)
     to_gate = _grouped(x, places, starts, gate_order, is_exact)
     to_up = _grouped(x, places, starts, up_order, is_exact) if len(up_order) else to_gate
-    inner, outer, hidden = len(gate) // experts, len(down) // experts, x.shape[1]
-    gates = np.empty((places.size, inner * ROWS), f32)
-    ups = np.empty((places.size, inner * ROWS), f32)
-    to_down = gates if is_exact else np.empty((places.size, inner * _WORDS), f32)
+    inner, outer = len(gate) // experts, len(down) // experts
+    to_down = np.empty((places.size, inner * (ROWS if is_exact else _WORDS)), f32)
     for task in prange(inner * len(chosen)):
+        gates, ups = np.empty((most, ROWS), f32), np.empty((most, ROWS), f32)
         panel, first, last, at, then = kernels.task_of(np.int64(task), chosen, starts, inner)
-        column = panel * ROWS
-        _product(gates, column, to_gate, first, last, hidden, gate, at, _address(up, at))
-        _product(ups, column, to_up, first, last, hidden, up, at, _address(gate, then))
-        kernels.swiglu(gates, ups, column, ROWS, first, last)
-        if not is_exact:
-            _round(to_down, gates, first, last, column, column + ROWS)
-    outputs = np.empty((places.size, outer * ROWS), f32)
-    for task in prange(outer * len(chosen)):
-        panel, first, last, at, then = kernels.task_of(np.int64(task), chosen, starts, outer)
-        following = _address(down, then)
-        _product(outputs, panel * ROWS, to_down, first, last, inner * ROWS, down, at, following)
-    return kernels.combine(outputs, places, weights, hidden)
+        _product(gates, 0, to_gate, first, last, gate[at], _address(up, at))
+        _product(ups, 0, to_up, first, last, up[at], _address(gate, then))
+        _activate(to_down, panel, first, last, gates, ups, is_exact)
+    mixed = _zeros(len(x), outer * ROWS)
+    for own in prange(outer):  # a token's experts are added in the order of their numbers
+        outputs = np.empty((most, ROWS), f32)
+        for task in range(np.int64(own) * len(chosen), (np.int64(own) + 1) * len(chosen)):
+            panel, first, last, at, then = kernels.task_of(task, chosen, starts, outer)
+            _product(outputs, 0, to_down, first, last, down[at], _address(down, then))
+            _add(mixed, panel * ROWS, outputs, tokens[first:last], shares[first:last])
+    return mixed

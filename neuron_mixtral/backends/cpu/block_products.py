@@ -1,4 +1,4 @@
-"""Compiles, for each format that a model uses, the product of tokens and a panel of ROWS rows.
+"""Compiles, for each format and depth that a model has, the product of tokens and a panel.
 
 Each lane sums one row, group after group, so nothing is added across lanes and a token's result
 is the same to the bit whatever shares its step. A lone token is multiplied as the blocks are
@@ -39,18 +39,22 @@ RECORD = 48
 _STRETCH = 1024  # inputs
 _STREAMS = 4
 _BYTES = I8.as_pointer()
-# The panel, the one to fetch meanwhile, their inputs; tokens, their stride and count; results and
-# their stride.
-_SIGNATURE = ir.FunctionType(ir.VoidType(), [_BYTES, _BYTES, I64, _BYTES, I64, I64, _BYTES, I64])
+# The panel, and the one to fetch meanwhile; tokens, their stride and count; results, their stride.
+_SIGNATURE = ir.FunctionType(ir.VoidType(), [_BYTES, _BYTES, _BYTES, I64, I64, _BYTES, I64])
 _engines: list[Any] = []  # which own the machine code
 
 
 @cache
-def product_address(kind: str, is_exact: bool, processor: Processor) -> int:
+def product_address(kind: str, depth: int, is_exact: bool, processor: Processor) -> int:
+    """With `depth` fixed, every row is at a constant offset, and takes no register."""
     with global_compiler_lock:  # LLVM is not safe for threads
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
         target = binding.Target.from_triple(binding.get_process_triple())
         machine = target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
-        module = binding.parse_assembly(str(_Product(FORMATS[kind], is_exact, processor).module))
+        module = binding.parse_assembly(
+            str(_Product(FORMATS[kind], depth, is_exact, processor).module)
+        )
         passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
         simplifier = binding.create_new_module_pass_manager()
         simplifier.add_sroa_pass()
@@ -61,17 +65,18 @@ def product_address(kind: str, is_exact: bool, processor: Processor) -> int:
 
 
 class _Product:
-    def __init__(self, format_: Format, is_exact: bool, processor: Processor) -> None:
+    def __init__(self, format_: Format, depth: int, is_exact: bool, processor: Processor) -> None:
         self.module = ir.Module()
         self.module.triple = binding.get_process_triple()
         function = ir.Function(self.module, _SIGNATURE, "product")
         self.builder = builder = ir.IRBuilder(function.append_basic_block())
         self.writer = writer = Writer(builder, processor)
         self.format, self.is_exact = format_, is_exact
-        self.panel, self.following, depth, self.x, self.x_stride, count, out, self.out_stride = (
+        self.panel, self.following, self.x, self.x_stride, count, out, self.out_stride = (
             function.args
         )
-        self.blocks = builder.udiv(depth, I64(format_.inputs))
+        self.blocks = I64(depth // format_.inputs)
+        self.row_bytes = depth // format_.inputs * format_.size
         self.width = 4 * writer.lanes  # a vector's bytes
         self.unpacked_bytes = (format_.group // 4 + 2) * self.width  # a group's
         self.x_bytes = 128 if is_exact else RECORD  # of 32 inputs
@@ -140,12 +145,11 @@ class _Product:
         """Give `use` each group of a block, with its first input. Meanwhile fetch as many bytes of
         the next panel, from several places at once: a core draws more so than from one."""
         builder, writer, format_ = self.builder, self.writer, self.format
-        row_bytes = builder.mul(self.blocks, I64(format_.size))
+        row_bytes = self.row_bytes
         if format_.is_interleaved:
-            start, stride = writer.at(self.panel, index, ROWS * format_.size), self.row
+            start = writer.at(self.panel, index, ROWS * format_.size)
         else:
             start = writer.at(writer.at(self.panel, self.row, row_bytes), index, format_.size)
-            stride = row_bytes
         rows = writer.lanes // _STREAMS
         ahead = writer.at(
             writer.at(self.following, self.row, row_bytes), index, rows * format_.size
@@ -154,7 +158,8 @@ class _Product:
             (at, n * rows) for at in range(0, rows * format_.size, 64) for n in range(_STREAMS)
         ]
         count = format_.inputs // format_.group
-        for number, group in enumerate(format_.groups(Block(writer, start, stride, format_.size))):
+        block = Block(writer, start, format_.size, row_bytes, self.row)
+        for number, group in enumerate(format_.groups(block)):
             for at, row in lines[len(lines) * number // count : len(lines) * (number + 1) // count]:
                 prefetch(builder, writer.at(writer.at(ahead, row, row_bytes), at))
             use(group, number * format_.group)
@@ -199,7 +204,7 @@ class _Product:
 
 
 @intrinsic
-def run_product(typing, code, panel, following, depth, x, x_stride, count, out, out_stride):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+def run_product(typing, code, panel, following, x, x_stride, count, out, out_stride):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
     """Call the product whose address is `code`. Every argument is an integer."""
 
     def generate(_: Any, builder: ir.IRBuilder, __: Any, arguments: list[ir.Value]) -> None:
@@ -209,7 +214,7 @@ def run_product(typing, code, panel, following, depth, x, x_stride, count, out, 
         ]
         builder.call(builder.inttoptr(arguments[0], _SIGNATURE.as_pointer()), typed)
 
-    return types.void(*[types.int64] * 9), generate
+    return types.void(*[types.int64] * 8), generate
 
 
 @intrinsic

@@ -132,15 +132,13 @@ def spread(x: Array, places: Array) -> Array:
 
 
 @serial
-def swiglu(gates: Array, ups: Array, column: int, width: int, first: int, last: int) -> None:
-    for row in range(first, last):
-        gate, up = gates[row, column : column + width], ups[row, column : column + width]
-        for i in range(width):
-            gate[i] = gate[i] * up[i] / (f32(1) + exp(-gate[i]))
+def swiglu(gate: Array, up: Array) -> None:
+    for i in range(len(gate)):
+        gate[i] = gate[i] * up[i] / (f32(1) + exp(-gate[i]))
 
 
 @serial
-def combine(outputs: Array, places: Array, weights: Array, width: int) -> Array:
+def _combine(outputs: Array, places: Array, weights: Array, width: int) -> Array:
     """Each token's weighted sum of its experts' outputs, which lie at its places."""
     mixed = np.zeros((len(places), width), f32)
     for token in range(len(places)):
@@ -188,10 +186,11 @@ def mix_experts(
         column = panel * PANEL
         _product(gates, column, grouped, first, last, gate, gate_scales, at, _address(up, at))
         _product(ups, column, grouped, first, last, up, up_scales, at, _address(gate, then))
-        swiglu(gates, ups, column, PANEL, first, last)
+        for row in range(first, last):
+            swiglu(gates[row, column : column + PANEL], ups[row, column : column + PANEL])
     outputs = np.empty((len(grouped), outer * PANEL), f32)
     for task in prange(outer * len(chosen)):
         panel, first, last, at, then = task_of(np.int64(task), chosen, starts, outer)
         column = panel * PANEL
         _product(outputs, column, gates, first, last, down, down_scales, at, _address(down, then))
-    return combine(outputs, places, weights, x.shape[1])
+    return _combine(outputs, places, weights, x.shape[1])

@@ -56,6 +56,8 @@ class Writer:
         return ir.VectorType(element, self.lanes * per_lane)
 
     def at(self, pointer: ir.Value, index: ir.Value | int, size: ir.Value | int = 1) -> ir.Value:
+        if isinstance(index, int) and isinstance(size, int):
+            return self.builder.gep(pointer, [I64(index * size)])
         index, size = (I64(each) if isinstance(each, int) else each for each in (index, size))
         return self.builder.gep(pointer, [self.builder.mul(index, size)])
 
@@ -199,8 +201,11 @@ class Lanes:
 class Block:
     """The same block of a vector's worth of rows."""
 
-    def __init__(self, writer: Writer, start: ir.Value, stride: ir.Value, size: int) -> None:
-        """Rows lie `stride` apart. If they are interleaved, that is the first one's number."""
+    def __init__(
+        self, writer: Writer, start: ir.Value, size: int, stride: int, first: ir.Value
+    ) -> None:
+        """Rows lie `stride` apart. If they are interleaved, these are those from `first` on."""
+        self._first = first
         self._writer, self._start, self._stride, self._size = writer, start, stride, size
         self._read: dict[int, list[Lanes]] = {}
 
@@ -219,9 +224,7 @@ class Block:
     def field(self, offset: int, size: int) -> Lanes:
         """Unsigned numbers of `size` bytes that lie together, one for each row of the panel."""
         writer = self._writer
-        found = writer.each(
-            ir.IntType(8 * size), writer.at(self._start, self._stride, size), offset
-        )
+        found = writer.each(ir.IntType(8 * size), writer.at(self._start, self._first, size), offset)
         return Lanes(writer, writer.builder.zext(found.value, writer.vector(I32)))
 
     def _transposed(self, offset: int) -> list[Lanes]:

@@ -99,7 +99,8 @@ def in_place(
     for kind, data, order in matrices:
         whole = len(data) // ROWS * ROWS
         rest = np.pad(data[whole:], ((0, -len(data) % ROWS), (0, 0)))
-        code = product_address(kind, is_exact, processor or Processor.here())
+        depth = data.shape[1] // FORMATS[kind].size * FORMATS[kind].inputs
+        code = product_address(kind, depth, is_exact, processor or Processor.here())
         panels += [
             _listed(rows.reshape(-1, ROWS * data.shape[1]), code) for rows in (data[:whole], rest)
         ]
@@ -161,12 +162,12 @@ class _Nibbles:
     """Room for `Blocks` of `Int4`. A panel's group is its bytes [4, ROWS, 4], scales and zeros."""
 
     def __init__(self, layout: Layout, name: str) -> None:
-        *stack, self.width, depth = layout.share(name)
+        *stack, self.width, self.depth = layout.share(name)
         parts = layout.table[name].codec.parts(2)
         self.scale_dtype, self.has_order = parts[".scale"].dtype, ".order" in parts
         self.kind, self.is_exact = f"int4-{self.scale_dtype}", layout.settings.dtype == "float32"
         group_bytes = ROWS * FORMATS[self.kind].size
-        self.shape = math.prod(stack), ceil_div(self.width, ROWS), depth // GROUP, group_bytes
+        self.shape = math.prod(stack), ceil_div(self.width, ROWS), self.depth // GROUP, group_bytes
         self.size = math.prod(self.shape)
 
     def within(self, memory: np.ndarray) -> tuple[Blocks, Fills]:
@@ -178,10 +179,10 @@ class _Nibbles:
             ".scale": lambda part: _fill(scales, part.mT),
             ".zero": lambda part: _fill(groups[..., -ROWS:].mT, part.mT),
         }
-        code = product_address(self.kind, self.is_exact, Processor.here())
+        code = product_address(self.kind, self.depth, self.is_exact, Processor.here())
         panels = _listed(memory.reshape(math.prod(self.shape[:2]), -1), code)
         order = NO_ORDER
         if self.has_order:
-            order = np.zeros((self.shape[0], self.shape[2] * GROUP), np.int32)
+            order = np.zeros((self.shape[0], self.depth), np.int32)
             fills[".order"] = torch.from_numpy(order).copy_
         return Blocks(panels, slice(self.width), self.is_exact, [memory], order), fills

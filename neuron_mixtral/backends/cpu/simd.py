@@ -22,9 +22,10 @@ _REGISTERS = 32 if _LANES == 16 or _HERE.is_arm else 16
 PANEL = 4 * _LANES
 # The most tokens whose sums, four registers each, fit beside the weights.
 TILE = 6 if _REGISTERS == 32 else 3
-# While one block of weights is multiplied, the next is fetched into the second-level cache, a row
+# While one block of weights is multiplied, the next is fetched into the second-level cache, a run
 # from each of its pages in turn. A core draws half as much again from eight streams as from one.
 _BLOCK_BYTES, _STREAMS = 32768, 8
+_RUN_BYTES = 128  # narrower rows share a prefetch, whose address costs as much as a row's products
 
 _I8, _I16, _I32, _F16, _F32 = *map(ir.IntType, (8, 16, 32)), ir.HalfType(), ir.FloatType()
 
@@ -72,18 +73,23 @@ def _tile(out: Any, x: Any, panels: Any, following: Any, adds: bool) -> tuple[An
             struct = context.make_array(kind)(context, builder, array)
             return cgutils.get_item_pointer(context, builder, kind, struct, indices)
 
-        def fetch_ahead(weights: ir.Value, row: ir.Value) -> None:
-            row_bytes = PANEL * panels.dtype.bitwidth // 8
-            block = _BLOCK_BYTES // row_bytes
-            within = builder.urem(row, size(block))
+        row_bytes = PANEL * panels.dtype.bitwidth // 8
+        run = max(1, _RUN_BYTES // row_bytes)
+
+        def fetch_ahead(weights: ir.Value, number: ir.Value) -> None:
+            """As many bytes as the run of rows with this number has."""
+            run_bytes = run * row_bytes
+            block = _BLOCK_BYTES // run_bytes
+            within = builder.urem(number, size(block))
             stream = builder.mul(builder.urem(within, size(_STREAMS)), size(block // _STREAMS))
             ahead = builder.add(stream, builder.udiv(within, size(_STREAMS)))
-            ahead = builder.add(ahead, builder.add(builder.sub(row, within), size(block)))
-            beyond = builder.sub(following_, builder.mul(depth, size(row_bytes)))
-            is_own = builder.icmp_unsigned("<", ahead, depth)
-            base = builder.select(is_own, builder.ptrtoint(weights, size), beyond)
-            start = builder.add(base, builder.mul(ahead, size(row_bytes)))
-            for line in range(0, row_bytes, 64):
+            ahead = builder.add(ahead, builder.add(builder.sub(number, within), size(block)))
+            ahead, own = builder.mul(ahead, size(run_bytes)), builder.mul(depth, size(row_bytes))
+            is_own, beyond = builder.icmp_unsigned("<", ahead, own), builder.sub(following_, own)
+            start = builder.add(
+                builder.select(is_own, builder.ptrtoint(weights, size), beyond), ahead
+            )
+            for line in range(0, run_bytes, 64):
                 prefetch(
                     builder, builder.inttoptr(builder.add(start, size(line)), _I8.as_pointer())
                 )
@@ -99,19 +105,29 @@ def _tile(out: Any, x: Any, panels: Any, following: Any, adds: bool) -> tuple[An
             targets = [builder.bitcast(target, floats.as_pointer()) for target in targets]
             firsts = [builder.load(each, align=4) if adds else floats(None) for each in targets]
             sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
-            with cgutils.for_range(builder, depth) as loop:
-                here = builder.gep(weights, [loop.index])
-                if following != types.none:
-                    fetch_ahead(weights, loop.index)
-                wide = _widen(builder, builder.load(here, align=1), panels.dtype)
+
+            def add(index: ir.Value) -> None:
+                here = builder.load(builder.gep(weights, [index]), align=1)
+                wide = _widen(builder, here, panels.dtype)
                 for row, total in zip(rows, sums, strict=True):
-                    value = builder.load(builder.gep(row, [loop.index]))
+                    value = builder.load(builder.gep(row, [index]))
                     spread = builder.insert_element(floats(None), value, _I32(0))
                     spread = builder.shuffle_vector(spread, spread, _vector(_I32)(None))
-                    name = f"llvm.fmuladd.v{PANEL}f32"
+                    operands = spread, wide, builder.load(total)
                     builder.store(
-                        call(builder, name, floats, spread, wide, builder.load(total)), total
+                        call(builder, f"llvm.fmuladd.v{PANEL}f32", floats, *operands), total
                     )
+
+            done = size(0)
+            if following != types.none:
+                runs = builder.udiv(depth, size(run))
+                with cgutils.for_range(builder, runs) as loop:
+                    fetch_ahead(weights, loop.index)
+                    for row in range(run):
+                        add(builder.add(builder.mul(loop.index, size(run)), size(row)))
+                done = builder.mul(runs, size(run))
+            with cgutils.for_range(builder, depth, start=done) as loop:
+                add(loop.index)
             for target, total in zip(targets, sums, strict=True):
                 builder.store(builder.load(total), target, align=4)
 
