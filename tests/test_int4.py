@@ -17,6 +17,7 @@ from neuron_mixtral.model.sharding import Layout
 from neuron_mixtral.model.weights import checkpoint_shapes
 from neuron_mixtral.planning.graph_costs import step_cost
 from neuron_mixtral.planning.price import expert_method, step_work
+from neuron_mixtral.verify.model_checks import check_checkpoint
 from tests import commands, models
 from tests.test_cost import unbatched
 from tests.gguf_files import through_gguf
@@ -81,6 +82,12 @@ def test_a_compiled_folder_keeps_its_weights_in_four_bits(grouped, tmp_path):
     artifact = commands.compile_small(grouped.path, tmp_path / "a", *flags)
     rounded = models.rounded_to_int4(grouped)
     assert_parity(rounded, models.Saved(artifact, None).load(), (9,))
+
+
+def test_verify_rounds_its_reference_alike(grouped):
+    options = {"backend": "torch", "dtype": "float32", "revision": None, "weights": None}
+    found = check_checkpoint(str(grouped.path), options | {"quantize": "int4", "max_length": 64})
+    assert float(found.split("median ")[1].split(",")[0]) < 0.02  # the head's 8 bits
 
 
 def test_widths_that_are_not_whole_groups_stay_at_eight_bits(mixtral, caplog):

@@ -91,7 +91,7 @@ class GgufReader:
     def blocks(self, name: str) -> BlockRows | None:
         """A quantised tensor, mapped from its file. Nothing is read until it is used."""
         path, offset, size, type_ = self._places[name]
-        if type_ in _FLOATS:
+        if type_ in _FLOATS or len(self.shapes[name]) < 2:
             return None
         if path not in self._maps:
             self._maps[path] = np.asarray(np.memmap(path, np.uint8, "r"))

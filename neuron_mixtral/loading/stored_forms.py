@@ -29,7 +29,8 @@ def choose(
     if expanded:
         kinds = {matrix.kind for matrices in expanded.values() for matrix in matrices}
         log.warning(
-            "%d weights are expanded to %s: the CPU has no kernel for a type among %s",
+            "%d weights are expanded to %s, as the CPU has no kernel for them or for one that is "
+            "multiplied together with them. Their types: %s",
             *(len(expanded), layout.settings.dtype, ", ".join(sorted(kinds))),
         )
     return mapped

@@ -16,7 +16,9 @@ from neuron_mixtral.core.sampling_params import SamplingParams
 from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import CheckpointError, SettingsError
 from neuron_mixtral.loading import artifact
+from neuron_mixtral.model.codecs import Groups, Int4
 from neuron_mixtral.model.sharding import Layout
+from neuron_mixtral.model.weights import matrix_codecs
 from neuron_mixtral.verify.outcome import require_close
 from neuron_mixtral.verify.sampler_checks import check_picks, check_samplers
 
@@ -102,7 +104,23 @@ def check_checkpoint(source: str, options: dict[str, Any]) -> str:
         compiled = artifact.read(source)
         source, revision = compiled.source, compiled.revision
     reference = _load_reference(source, revision, layout)
-    return _compare(reference, answers, layout.settings.quantize or layout.settings.dtype)
+    if layout.settings.quantize == "int4" and not layout.config.four_bits:
+        _round_to_four_bits(reference, layout)
+    # With four bits on both sides, what is left is no coarser than int8.
+    return _compare(
+        reference, answers, "int8" if layout.settings.quantize else layout.settings.dtype
+    )
+
+
+@torch.no_grad()
+def _round_to_four_bits(reference: torch.nn.Module, layout: Layout) -> None:
+    """That rounding is so coarse that a limit wide enough for it would pass real faults."""
+    codecs = matrix_codecs(layout.config, layout.settings)
+    for name, weight in reference.named_parameters():
+        is_router = name.endswith(".gate.weight") or ".router." in name
+        codec = codecs.out if "o_proj" in name else codecs.qkv if "attn" in name else codecs.gate
+        if ".layers." in name and weight.dim() > 1 and not is_router and isinstance(codec, Int4):
+            weight.copy_(Groups(*codec.encode(name, weight.detach()).values()).expanded())
 
 
 def _load_reference(source: str, revision: str | None, layout: Layout) -> torch.nn.Module:

@@ -19,6 +19,7 @@ _SMALL = {
     "table": TensorSpec((ROWS, WIDTH), "float32"),
     "x": TensorSpec((6, WIDTH), "float32"),
     "narrow": TensorSpec((ROWS, WIDTH), "int8"),
+    "bytes": TensorSpec((ROWS, WIDTH), "uint8"),
     "ids": TensorSpec((6,), "int32"),
 }
 _LARGE = {
@@ -61,6 +62,7 @@ def _arithmetic(_: Primitives, t: Tensors) -> dict[str, Tensor]:
         "norm": torch.rsqrt((t["x"] * t["x"]).sum(-1)) * product.amax(-1).abs().log(),
         "silu": torch.nn.functional.silu(product),
         "int8": torch.einsum("ti,oi->to", t["x"], t["narrow"].float()) * (1 / 127),
+        "int4": (t["bytes"].bfloat16() * (1 / 16)).floor().float(),
         "integers": (t["ids"] * 4099).clamp(min=4097) - 4097,
     }
 
