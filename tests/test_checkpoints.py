@@ -2,14 +2,17 @@
 
 import json
 import shutil
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import psutil
 import pytest
 
 from neuron_mixtral import NeuronMixtralError
 from neuron_mixtral.checkpoint.families import read_config
 from neuron_mixtral.checkpoint.opening import open_checkpoint
+from neuron_mixtral.checkpoint.torch_files import SafetensorsReader
 from neuron_mixtral.core.options import Options
 from neuron_mixtral.deploy.checkpoint_files import checkpoint_files
 from tests import commands, models
@@ -31,6 +34,22 @@ def test_shards_follow_the_index(sharded):
     assert len(list(sharded.path.glob("model-*.safetensors"))) > 2
     (sharded.path / "consolidated.safetensors").write_bytes(b"not this one")
     assert_loads_right(sharded)
+
+
+def test_a_file_larger_than_memory_is_read(tmp_path):
+    """GPTQ's 8x7B is one file of 24 GB, and an inf2.xlarge has 16. This one is mostly a hole."""
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    spans = {"small": (0, 8), "large": (8, 8 + size)}
+    header = {
+        name: {"dtype": "F16", "shape": [(end - start) // 2], "data_offsets": [start, end]}
+        for name, (start, end) in spans.items()
+    }
+    text = json.dumps(header).encode()
+    with (path := tmp_path / "model.safetensors").open("wb") as file:
+        file.write(struct.pack(f"<Q{len(text)}s4e", len(text), text, 1, 2, 3, 4))
+        file.truncate(file.tell() + size)
+    assert SafetensorsReader([path]).read("small").tolist() == [1, 2, 3, 4]
+    path.unlink()
 
 
 def test_a_single_file_wins_over_the_shards_of_an_earlier_save(sharded, tmp_path_factory):

@@ -5,6 +5,7 @@ import shutil
 import struct
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from neuron_mixtral import NeuronMixtralError
+from neuron_mixtral.checkpoint.gguf_header import read_header
 from neuron_mixtral.checkpoint.opening import open_checkpoint
 from tests import commands, models
 from tests.gguf_files import pair_rows, write_gguf
@@ -219,6 +221,15 @@ def test_a_damaged_gguf_is_named(mixtral, tmp_path, damage, message):
     damage(path := gguf_merged(mixtral, tmp_path))
     with pytest.raises(NeuronMixtralError, match=message):
         replace(mixtral, path=path).load()
+
+
+def test_a_header_is_read_as_the_gguf_package_reads_it(talker, tmp_path):
+    path = write_gguf(talker.path, tmp_path / "m.gguf", edit=lambda w: w.add_custom_alignment(128))
+    (metadata, places), theirs = read_header(path), gguf.GGUFReader(path)
+    fields = {name: field for name, field in theirs.fields.items() if not name.startswith("GGUF.")}
+    assert metadata == {name: field.contents() for name, field in fields.items()}
+    expected = {each.name: (each.data_offset, each.n_bytes) for each in theirs.tensors}
+    assert {name: (place.offset, place.size) for name, place in places.items()} == expected
 
 
 def test_a_gguf_tensor_of_the_wrong_shape_is_named(mixtral, tmp_path):

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 import numpy as np
@@ -10,18 +10,12 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from neuron_mixtral.checkpoint.gguf_header import Place, read_header
 from neuron_mixtral.checkpoint.tensors import BlockRows
 from neuron_mixtral.errors import CheckpointError
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _FLOATS = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
-
-
-class _Place(NamedTuple):
-    path: Path
-    offset: int
-    size: int
-    type: Type
 
 
 def part_names(path: Path) -> list[Path]:
@@ -42,36 +36,21 @@ class GgufReader:
             )
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
-        self._places: dict[str, _Place] = {}
+        self._places: dict[str, Place] = {}
         self._maps: dict[Path, np.ndarray] = {}
         self.metadata, *_ = [self._index(part) for part in self.files]  # the first has the model's
 
     def _index(self, path: Path) -> dict[str, Any]:
-        try:
-            reader = gguf.GGUFReader(path)
-            metadata = {name: field.contents() for name, field in reader.fields.items()}
-        except (ValueError, IndexError, KeyError, OSError, OverflowError) as fault:
-            if "GGMLQuantizationType" in str(fault):
-                raise CheckpointError(
-                    f"{path} has an unknown quantisation type ({fault}); a newer gguf package "
-                    "may know it"
-                ) from fault
-            raise CheckpointError(
-                f"{path} ({path.stat().st_size:,} bytes) is truncated or is not GGUF: {fault}"
-            ) from fault
-        if reader.byte_order != "I":
-            raise CheckpointError(f"{path} is in the other byte order, which is not supported")
+        metadata, places = read_header(path)
         stated = metadata.get("split.no", 0) + 1, metadata.get("split.count") or 1
         if stated != (self.files.index(path) + 1, len(self.files)):
             raise CheckpointError(
                 "{} is part {} of {}, but its name does not say so".format(path, *stated)
             )
-        for tensor in reader.tensors:
-            _require_decodable(tensor.name, tensor.tensor_type)
-            place = _Place(path, int(tensor.data_offset), int(tensor.n_bytes), tensor.tensor_type)
-            self._places[tensor.name] = place
-            self.shapes[tensor.name] = tuple(reversed(tensor.shape.tolist()))
-            self.dtypes[tensor.name] = _FLOATS.get(tensor.tensor_type, "float32")
+        for name, place in places.items():
+            _require_decodable(name, place.type)
+            self._places[name], self.shapes[name] = place, place.shape
+            self.dtypes[name] = _FLOATS.get(place.type, "float32")
         return metadata
 
     @property
@@ -81,7 +60,7 @@ class GgufReader:
         )
 
     def read(self, name: str) -> Tensor:
-        # Not through the reader's map of the file, whose pages would all count against us.
+        # Not through a map of the file, whose pages would all count against us.
         place, shape = self._places[name], self.shapes[name]
         data = np.fromfile(place.path, np.uint8, place.size, offset=place.offset)
         if place.type in _FLOATS:
@@ -90,13 +69,13 @@ class GgufReader:
 
     def blocks(self, name: str) -> BlockRows | None:
         """A quantised tensor, mapped from its file. Nothing is read until it is used."""
-        path, offset, size, type_ = self._places[name]
-        if type_ in _FLOATS or len(self.shapes[name]) < 2:
+        path, offset, size, type_, shape = self._places[name]
+        if type_ in _FLOATS or len(shape) < 2:
             return None
         if path not in self._maps:
             self._maps[path] = np.asarray(np.memmap(path, np.uint8, "r"))
         data = self._maps[path][offset : offset + size]
-        return BlockRows(type_.name, data.reshape(*self.shapes[name][:-1], -1))
+        return BlockRows(type_.name, data.reshape(*shape[:-1], -1))
 
 
 def _require_decodable(name: str, type_: Type) -> None:

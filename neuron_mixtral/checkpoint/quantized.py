@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from neuron_mixtral.checkpoint.names import Names, Stored
-from neuron_mixtral.checkpoint.packings import PACKINGS, Shape
+from neuron_mixtral.checkpoint.packings import FLOATS, PACKINGS, Shape
 from neuron_mixtral.checkpoint.schemes import Scheme
 from neuron_mixtral.checkpoint.tensors import Reader, Tensors
 from neuron_mixtral.core.config import ModelConfig
@@ -76,6 +76,7 @@ class QuantizedTensors(Tensors):
         """AutoGPTQ gives every matrix a bias, of zeros if the model has none."""
         stem, _, last = name.rpartition(".")
         if last == "bias" and f"{stem}.weight" in self._matrices:
+            self._require(name, [self._matrices[f"{stem}.weight"][:1]], FLOATS)
             return not self._reader.read(name).any()
         return super()._is_spare(name) or name.endswith(_NOT_FOR_WEIGHTS)
 

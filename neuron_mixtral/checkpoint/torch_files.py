@@ -1,8 +1,10 @@
 """Readers for weights that torch saved, whole or in shards."""
 
+import json
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -50,24 +52,32 @@ class SafetensorsReader:
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
-        self._homes: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, int, int]] = {}
         for path in files:
             try:
-                with safe_open(path, "pt") as file:
-                    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                    found = {name: (s.get_shape(), s.get_dtype()) for name, s in slices.items()}
+                with safe_open(path, "np"), path.open("rb") as file:  # the first checks the header
+                    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                    start = file.tell()
             except (SafetensorError, OSError) as fault:
                 raise CheckpointError(
                     f"{path} ({path.stat().st_size:,} bytes) is truncated or damaged: {fault}"
                 ) from fault
-            for name, (shape, dtype) in found.items():
-                self.dtypes[name] = _TYPES.get(dtype, dtype)
-                self.shapes[name], self._homes[name] = tuple(shape), path
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                self.shapes[name], (first, end) = tuple(entry["shape"]), entry["data_offsets"]
+                self.dtypes[name] = _TYPES.get(entry["dtype"], entry["dtype"])
+                self._places[name] = path, start + first, end - first
 
     def read(self, name: str) -> Tensor:
-        # Opened for each tensor: a file kept mapped would count all its pages against us.
-        with safe_open(self._homes[name], "pt") as file:
-            return file.get_tensor(name)
+        """Mapped alone. A file kept mapped would count all its pages against us, and safetensors'
+        own map for torch is refused if the file is larger than memory."""
+        (path, offset, size), dtype = self._places[name], getattr(torch, self.dtypes[name])
+        data = torch.from_numpy(np.memmap(path, np.uint8, "c", offset, size))
+        return (
+            (data.clone() if offset % dtype.itemsize else data)
+            .view(dtype)
+            .reshape(self.shapes[name])
+        )
 
 
 class BinReader:
