@@ -132,6 +132,11 @@ def test_over_the_blocks_of_a_gguf(tmp_path):
     tuned = {"all": random_adapter(saved, tmp_path / "all", **CONFIGS["all"])}
     with replace(saved, path=path).load(adapters=sources(tuned)) as model:
         assert_right(saved, tuned, model, 4)
+    # A step with any adapter runs the experts by other kernels, which must round alike.
+    params = [SamplingParams(adapter=n, max_new_tokens=6, logprobs=True) for n in (None, "all")]
+    with replace(saved, path=path).load(dtype="bfloat16", adapters=sources(tuned)) as model:
+        alone = [model.generate(OPENING, params=each) for each in params]
+        assert model.generate([OPENING] * 2, params=params) == alone
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch
 from neuron_mixtral import NeuronMixtralError
 from neuron_mixtral.loading import loader
 from tests import commands, models
+from tests.adapters import random_adapter
 from tests.quantized_files import Awq, Fp8, Gptq, GptqV2, Packed, quantized, words
 from tests.test_parity import assert_parity
 
@@ -80,6 +81,13 @@ def test_sixteen_bits_and_int8_stay_close(original, tmp_path, caplog):
         ours = torch.tensor([[each.top_logprobs[0][id_] for id_ in range(211)] for each in done])
         assert (ours - expected).abs().median() < 0.05
     assert caplog.text.count("GPTQ weights are quantised again, to int8") == 1
+
+
+def test_an_adapter_meets_expanded_experts_in_their_own_order(original, tmp_path):
+    saved = quantized(original, tmp_path, Gptq(bits=8, act_order=True))
+    tuned = random_adapter(saved, tmp_path / "adapter", target_modules=["w1", "w2", "w3"])
+    with saved.load(adapters={"own": tuned.path}) as model:
+        tuned.assert_matches(model.generate([5, 6], adapter="own", max_new_tokens=4, logprobs=True))
 
 
 def test_settings_in_a_file_of_their_own_are_found(original, tmp_path):

@@ -98,7 +98,7 @@ class QuantizedTensors(Tensors):
     def _pieces(self, name: str) -> Iterator[Tensor | Groups]:
         """Ranks divide the inputs of `down`, so its order is given to the outputs before it."""
         role = name.rpartition(".")[2].removeprefix("shared_")
-        is_sorted = self._scheme.act_order and role in ("gate", "up", "down")
+        is_sorted = self._scheme.four_bits == "act-order" and role in ("gate", "up", "down")
         down = name.removesuffix(role) + "down"
         for expert, piece in enumerate(super()._pieces(name)):
             order = self._order(self._places[down][expert].name) if is_sorted else None

@@ -56,6 +56,6 @@ def mix_experts(routed: Routed, places: Array, stacks: tuple[Any, ...]) -> Array
             for base, a, b, count in stacks
         )
         gates, ups = (product(matrix, grouped[own], owners[own]) for matrix in (gate, up))
-        kernels.swiglu(gates.numpy(), ups.numpy(), 0, gates.shape[1], 0, len(gates))
+        kernels.swiglu(gates.numpy().ravel(), ups.numpy().ravel())
         outputs[own] = product(down, gates, owners[own])
     return kernels.combine(outputs.numpy(), order, weights, x.shape[1])

@@ -85,24 +85,9 @@ def _activate(
 
 
 @serial
-def _owners(places: Array, weights: Array, starts: Array) -> tuple[Array, Array, int]:
-    """The token and the weight at each place, and the most places that one expert has."""
-    tokens, shares = np.empty(places.size, np.int64), np.empty(places.size, f32)
-    for token in range(len(places)):
-        for choice, place in enumerate(places[token]):
-            tokens[place], shares[place] = token, weights[token, choice]
-    most = 0
-    for expert in range(len(starts) - 1):
-        most = max(most, starts[expert + 1] - starts[expert])
-    return tokens, shares, most
-
-
-@serial
-def _add(mixed: Array, column: int, outputs: Array, tokens: Array, shares: Array) -> None:
-    for row in range(len(tokens)):
-        total, share = mixed[tokens[row], column : column + ROWS], shares[row]
-        for i in range(ROWS):
-            total[i] += share * outputs[row, i]
+def _most(starts: Array) -> int:
+    """The places of the busiest expert."""
+    return np.max(starts[1:] - starts[:-1])
 
 
 @serial
@@ -129,7 +114,8 @@ def mix_experts(
     Results pass through a panel's worth of scratch, since fresh megabytes cost a fault a page.
     """
     places, starts, chosen = kernels.sort_by_expert(ids, experts)
-    tokens, shares, most = _owners(places, weights, starts)
+    tokens, shares = kernels.owners(places, weights)
+    most = _most(starts)
     to_gate = _grouped(x, places, starts, gate_order, is_exact)
     to_up = _grouped(x, places, starts, up_order, is_exact) if len(up_order) else to_gate
     inner, outer = len(gate) // experts, len(down) // experts
@@ -141,10 +127,12 @@ def mix_experts(
         _product(ups, 0, to_up, first, last, up[at], _address(gate, then))
         _activate(to_down, panel, first, last, gates, ups, is_exact)
     mixed = _zeros(len(x), outer * ROWS)
-    for own in prange(outer):  # a token's experts are added in the order of their numbers
+    for own in prange(outer):
         outputs = np.empty((most, ROWS), f32)
         for task in range(np.int64(own) * len(chosen), (np.int64(own) + 1) * len(chosen)):
             panel, first, last, at, then = kernels.task_of(task, chosen, starts, outer)
             _product(outputs, 0, to_down, first, last, down[at], _address(down, then))
-            _add(mixed, panel * ROWS, outputs, tokens[first:last], shares[first:last])
+            kernels.add_shares(
+                mixed, panel * ROWS, ROWS, outputs, tokens[first:last], shares[first:last]
+            )
     return mixed

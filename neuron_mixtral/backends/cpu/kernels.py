@@ -138,14 +138,31 @@ def swiglu(gate: Array, up: Array) -> None:
 
 
 @serial
-def _combine(outputs: Array, places: Array, weights: Array, width: int) -> Array:
-    """Each token's weighted sum of its experts' outputs, which lie at its places."""
-    mixed = np.zeros((len(places), width), f32)
+def owners(places: Array, weights: Array) -> tuple[Array, Array]:
+    """The token and the weight at each place."""
+    tokens, shares = np.empty(places.size, np.int64), np.empty(places.size, f32)
     for token in range(len(places)):
-        for choice in range(places.shape[1]):
-            output, weight = outputs[places[token, choice]], weights[token, choice]
-            for i in range(width):
-                mixed[token, i] += weight * output[i]
+        for choice, place in enumerate(places[token]):
+            tokens[place], shares[place] = token, weights[token, choice]
+    return tokens, shares
+
+
+@serial
+def add_shares(
+    mixed: Array, column: int, width: int, outputs: Array, tokens: Array, shares: Array
+) -> None:
+    """Place by place, so that every kernel adds a token's experts in the same order."""
+    for place in range(len(tokens)):
+        total, share = mixed[tokens[place], column : column + width], shares[place]
+        for i in range(width):
+            total[i] += share * outputs[place, i]
+
+
+@serial
+def combine(outputs: Array, places: Array, weights: Array, width: int) -> Array:
+    """Each token's weighted sum of its experts' outputs, which lie at its places."""
+    mixed, (tokens, shares) = np.zeros((len(places), width), f32), owners(places, weights)
+    add_shares(mixed, 0, width, outputs, tokens, shares)
     return mixed
 
 
@@ -193,4 +210,4 @@ def mix_experts(
         panel, first, last, at, then = task_of(np.int64(task), chosen, starts, outer)
         column = panel * PANEL
         _product(outputs, column, gates, first, last, down, down_scales, at, _address(down, then))
-    return _combine(outputs, places, weights, x.shape[1])
+    return combine(outputs, places, weights, x.shape[1])
