@@ -14,7 +14,11 @@ from neuron_mixtral.backends import memory
 from neuron_mixtral.backends.cpu.block_formats import FORMATS
 from neuron_mixtral.backends.cpu.lanes import Processor
 from neuron_mixtral.backends.cpu.loading import in_place
+from neuron_mixtral.checkpoint.opening import open_checkpoint
 from neuron_mixtral.checkpoint.tensors import BlockRows
+from neuron_mixtral.core.settings import Settings
+from neuron_mixtral.loading import stored_forms
+from neuron_mixtral.model.sharding import Layout
 from tests import models
 from tests.gguf_files import random_blocks, through_gguf, write_gguf
 from tests.test_parity import assert_parity
@@ -119,15 +123,14 @@ def test_rounded_activations_are_close_and_do_not_depend_on_neighbours(mixed):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"quantize": "int8"}, "Q4_0, Q8_0 weights are quantised again, to int8"),
-        ({"backend": "sim"}, "Q4_0, Q8_0 weights are expanded to float32"),
-    ],
+    ("backend", "quantize", "fate"),
+    [("torch", "int8", "quantised again, to int8"), ("sim", None, "expanded to bfloat16")],
 )
-def test_blocks_that_are_not_kept_are_announced(mixed, caplog, options, message):
-    mixed[0].load(**options, batch_size=1, max_length=16).close()
-    assert message in caplog.text
+def test_blocks_that_are_not_kept_are_announced(mixed, caplog, backend, quantize, fate):
+    checkpoint = open_checkpoint(mixed[0].path)
+    layout = Layout(checkpoint.config, Settings(quantize=quantize))
+    assert stored_forms.choose(layout, checkpoint, backend, torch.device("cpu")) == {}
+    assert f"Q4_0, Q8_0 weights are {fate}" in caplog.text
 
 
 def test_a_type_with_no_kernel_is_expanded_with_its_layers_experts(mixed, caplog, monkeypatch):

@@ -26,6 +26,14 @@ EXPERT, ATTENTION = 3 * 4096 * 1792, 4096 * (4 + 1 + 1 + 4) * 128
 HEAD, ROUTER, ROW_CONTEXT = 4000 * 4096, 8 * 4096, 2 * 2048 * 128
 
 
+def unbatched(work):
+    found = Counter()
+    for each, count in work.products.items():
+        shares = {name: getattr(each, name) / each.batch for name in ("stored_bytes", "unpacked")}
+        found[each._replace(batch=1, **shares)] += count * each.batch
+    return found, work.collectives
+
+
 def needed_bytes(experts, rows):
     return 2 * (32 * (experts * EXPERT + ATTENTION + 2 * ROUTER + rows * ROW_CONTEXT) + HEAD)
 

@@ -21,6 +21,7 @@ from neuron_mixtral.verify.model_checks import check_checkpoint
 from tests import commands, models
 from tests.test_cost import unbatched
 from tests.gguf_files import through_gguf
+from tests.test_cost import unbatched
 from tests.test_parity import assert_parity
 
 ONE_CHIP = "--instance", "inf2.xlarge", "--batch-size", "4", "--max-length", "4096"
@@ -67,6 +68,7 @@ def test_awkward_groups_stay_within_a_step():
     assert through_int4(torch.tensor([[torch.nan] + [1.0] * 31])).isnan().all()
 
 
+@pytest.mark.parametrize("backend", ["torch", "eager"], indirect=True)
 def test_it_equals_transformers_on_the_rounded_weights(grouped, backend):
     model = grouped.load(backend=backend, quantize="int4")
     assert_parity(models.rounded_to_int4(grouped), model, (1, 9, 30))
