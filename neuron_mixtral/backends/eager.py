@@ -45,7 +45,7 @@ class SpreadOps(SparseOps):
         return super().norm(x.to(weight.device), weight)
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        return self.elsewhere.get(qkv.device, super()).attend(layer, qkv)
+        return SparseOps.attend(self.elsewhere.get(qkv.device, self), layer, qkv)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x.to(self.rotary.device)

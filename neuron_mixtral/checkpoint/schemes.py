@@ -107,13 +107,14 @@ def _compressed_tensors(given: Raw) -> Scheme:
     weights, is_packed = found[0], _one_of(given, "format", formats) == "pack-quantized"
     _one_of(weights, "type", ["int"] if is_packed else ["int", "float"], "int")
     _one_of(weights, "strategy", ["tensor", "channel", "group", "block"], "tensor")
+    sizes: dict[str, Any] = {"group": _group(weights.get("group_size"))}
     return Scheme(
         "compressed-tensors",
         "pack-quantized" if is_packed else "scaled",
         _one_of(weights, "num_bits", [2, 4, 8] if is_packed else [8]),
         act_order=weights.get("actorder") in (True, "group", "dynamic"),
         has_zeros=not weights.get("symmetric", True),
-        **{"group": _group(weights.get("group_size"))} | _block(weights, "block_structure"),
+        **sizes | _block(weights, "block_structure"),
     )
 
 
