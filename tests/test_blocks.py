@@ -111,8 +111,12 @@ def test_a_mapped_mixtral_equals_transformers_and_needs_no_memory(mixed, by_expe
 
 def test_rounded_activations_are_close_and_do_not_depend_on_neighbours(mixed):
     prompts, params = models.prompts(1, 9, 30), SamplingParams(max_new_tokens=8, logprobs=True)
-    with mixed[0].load(dtype="bfloat16") as model:
-        together = model.generate(prompts, params=params)
+    torch.set_num_threads(2)  # nor on the threads
+    try:
+        with mixed[0].load(dtype="bfloat16") as model:
+            together = model.generate(prompts, params=params)
+    finally:
+        torch.set_num_threads(1)
     with mixed[0].load(dtype="bfloat16", batch_size=1, chunk_size=1) as model:
         alone = model.generate(prompts, params=params)
     assert [done.logprobs for done in alone] == [done.logprobs for done in together]

@@ -88,9 +88,8 @@ class Writer:
         total = Lanes(self, words(None))
         if self.processor.has("avx512vnni" if self.lanes == 16 else "avxvnni"):
             name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
-            for pair in zip(quads, inputs, strict=True):
-                operands = (each.viewed(_vnni_element()) for each in pair)
-                total = Lanes(self, call(builder, name, words, total.value, *operands))
+            for quad, own in zip(quads, inputs, strict=True):
+                total = Lanes(self, call(builder, name, words, total.value, quad.value, own.value))
             return total
         if bits == 8:  # two such products would overflow 16 bits
             low, high = ([q >> shift & 0x0F0F0F0F for q in quads] for shift in (0, 4))
@@ -117,11 +116,6 @@ class Writer:
             return Lanes(self, call(self.builder, f"llvm.x86.{name}", self.vector(I32), *operands))
         words = Lanes(self, pairs.viewed(I32))
         return (words << 16).signed_shift(16) + words.signed_shift(16)
-
-
-def _vnni_element() -> ir.Type:
-    """LLVM 22 changed the declared type of that instruction's operands."""
-    return I8 if binding.llvm_version_info[0] >= 22 else I32
 
 
 class Lanes:
