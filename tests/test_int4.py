@@ -25,6 +25,8 @@ from tests.test_cost import unbatched
 from tests.test_parity import assert_parity
 
 ONE_CHIP = "--instance", "inf2.xlarge", "--batch-size", "4", "--max-length", "4096"
+# What one of its two cores unpacks for a token, at 4.5 operations each and 2.3 TFLOPS.
+UNPACKING_SECONDS = 32 * (2 * 3 * 4096 * 14336 + 4096 * (4096 + 6144)) / 2 * 4.5 / 2.3e12
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +111,7 @@ def test_8x7b_fits_one_chip(tmp_path):
     assert plan["tp_degree"] == 2 and plan["settings"]["cache_tokens"] >= 4 * 4096
     assert plan["weights_bytes"] == pytest.approx(46.7e9 * 4.8 / 8 / 2, rel=0.01)
     assert plan["weights_bytes"] + plan["cache_bytes"] < 14.5 * GIB
+    assert plan["ceiling_tokens_per_second"] == pytest.approx(1 / UNPACKING_SECONDS)
 
 
 @pytest.mark.parametrize(
@@ -128,8 +131,7 @@ def test_real_size_graphs_pass_the_rules_and_cost_what_was_priced(bucket):
 def test_unpacking_is_priced_above_the_reading():
     config, bucket = read_config(models.REAL_8X7B), Bucket(Lane(1, 1, 32))
     work = step_work(Layout(config, Settings(tp_degree=2, quantize="int4")), bucket)
-    weights = 32 * (2 * 3 * 4096 * 14336 + 4096 * (4096 + 6144)) / 2
-    assert work.floor(DEFAULT_CHIP) == pytest.approx(weights * 4.5 / 2.3e12 + 66 * 58e-6, rel=0.02)
+    assert work.floor(DEFAULT_CHIP) == pytest.approx(UNPACKING_SECONDS + 66 * 58e-6, rel=0.02)
 
 
 def test_loading_holds_one_weight_at_a_time():

@@ -38,7 +38,7 @@ def print_plans(plans: list[Record], brief: Brief) -> None:
         f"Modelled, not measured: GiB a core for max_length {settings.positions} in "
         f"{settings.quantize or settings.dtype}.\nWeights include their padding. "
         f"Headroom is what is left after {RESERVED_BYTES / GIB:.1f} GiB in reserve.\n"
-        "The ceiling is tokens/s at batch 1 if memory bandwidth were the only limit.\n",
+        "The ceiling is tokens/s at batch 1 if reading or unpacking weights were the only limit.\n",
         ["instance", "tp degree", *SIZES, "cache tokens", "fits", "ceiling"],
         rows,
     )

@@ -4,14 +4,15 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from neuron_mixtral.compile.cost import UNPACKING_OPERATIONS
 from neuron_mixtral.core.config import ModelConfig
-from neuron_mixtral.core.hardware import GIB, INSTANCES, Instance
+from neuron_mixtral.core.hardware import GIB, INSTANCES, VECTOR_SHARE, Instance
 from neuron_mixtral.core.settings import Settings
 from neuron_mixtral.errors import SettingsError
 from neuron_mixtral.model.adapters import table_bytes
 from neuron_mixtral.model.codecs import QUANTIZERS
 from neuron_mixtral.model.sharding import Layout
-from neuron_mixtral.planning.price import weight_bytes_read
+from neuron_mixtral.planning.price import weight_bytes_read, weights_unpacked
 
 # Kept free on each core for activations, logits, instructions and the runtime's own buffers. Only
 # the compiler knows the true need, so this is an assumption.
@@ -64,8 +65,10 @@ class Footprint:
 
     @property
     def ceiling(self) -> float:
-        """Tokens a second at batch 1, if memory bandwidth were the only limit."""
-        return self.instance.chip.bandwidth / weight_bytes_read(self.layout, 1)
+        """Tokens a second at batch 1, if reading or unpacking the weights were the only limit."""
+        layout, chip = self.layout, self.instance.chip
+        unpacking = weights_unpacked(layout) * UNPACKING_OPERATIONS / VECTOR_SHARE / chip.operations
+        return 1 / max(weight_bytes_read(layout, 1) / chip.bandwidth, unpacking)
 
 
 def least_cache(config: ModelConfig, settings: Settings) -> Settings:

@@ -121,6 +121,14 @@ def weight_bytes_read(layout: Layout, tokens: int) -> int:
     return total
 
 
+def weights_unpacked(layout: Layout) -> int:
+    """The four-bit weights that one rank multiplies a single token by."""
+    uses = {"experts": layout.config.experts_per_token}
+    return sum(
+        m.times(1).unpacked * uses.get(use, 1) * n for (m, use), n in _matrices(layout).items()
+    )
+
+
 def needed_operations(layout: Layout, tokens: float, rows: float, pairs: float) -> float:
     """The least arithmetic for `tokens`, `rows` of logits, and `pairs` of a query and a key."""
     config = layout.config
