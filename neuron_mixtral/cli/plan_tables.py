@@ -107,7 +107,7 @@ def print_graphs(graphs: list[Record], design: Design) -> None:
     print_table(
         f"\nModelled from the HLO, not measured: one step on one of {design.layout.ranks} "
         f'{design.chip.target} cores.\n"At most" has every gather as a copy. The floor gives each '
-        "product the longer of its arithmetic and its reading, and adds the collectives.\n",
+        "product the longest of its arithmetic, reading and unpacking, and adds the collectives.\n",
         ["graph", *memory, *arithmetic, *others],
         rows,
     )
