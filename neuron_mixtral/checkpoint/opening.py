@@ -71,7 +71,8 @@ def _base_of(adapter: Location) -> Checkpoint:
     if adapter.on_hub and os.path.exists(name):
         raise CheckpointError(f"the adapter in {adapter.name} names a local path as its base")
     try:
-        return _open_folder(Location(name, revision if isinstance(revision, str) else None))
+        base = Location(name, revision if isinstance(revision, str) else None)
+        return GgufCheckpoint(base, base.file) if base.file else _open_folder(base)
     except CheckpointError as fault:
         raise CheckpointError(f"cannot open the base of {adapter.name}: {fault}") from fault
 

@@ -1,6 +1,6 @@
 """A backend's samplers, against transformers' filters and penalties."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -36,7 +36,7 @@ def check_picks(model: NeuronMixtral, prompts: list[list[int]], reference: torch
     answers = model.generate(prompts, stop_token_ids=banned, prompt_logprobs=True, **asked)
     for prompt, done in zip(prompts, answers, strict=True):
         ids = torch.tensor([prompt])
-        expected = reference.generate(ids, eos_token_id=banned, pad_token_id=0, **asked)
+        expected = cast(Any, reference).generate(ids, eos_token_id=banned, pad_token_id=0, **asked)
         if done.token_ids != expected[0, len(prompt) :].tolist():
             raise Mismatch("under a penalty and a mask, the tokens differ from transformers'")
         scores = reference(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
@@ -73,10 +73,8 @@ def _expected(
     ids = torch.tensor([prompt])
     if reference is None:
         logits = torch.empty(1, model._session.layout.config.vocab_size)
-        [own] = (
-            model.generate(prompt, max_new_tokens=1, top_logprobs=logits.shape[1]).top_logprobs
-            or ()
-        )
+        done = model.generate(prompt, max_new_tokens=1, top_logprobs=logits.shape[1])
+        own = (done.top_logprobs or [{}])[0]
         logits[0, list(own)] = torch.tensor(list(own.values()))
     else:
         logits = reference(ids).logits[:, -1]

@@ -56,10 +56,13 @@ class CpuRunner(ExactRunner):
         self.launch(Step([Row(0, 0, [0], pages=(0,), wants_logits=True)], [], None))
 
     def _forward(self, step: Step) -> tuple[Tensor, list[int]]:
-        on_compute_thread(lambda: self._residents.bring_in(step.rows))
         self._ops = ops = KernelOps(self, step.rows)
-        hidden = _compute(lambda: forward(self.config, ops, self.weights))
-        return hidden, ops.addresses.token_bounds[:-1].tolist()
+
+        def work() -> Tensor:
+            self._residents.bring_in(step.rows)
+            return forward(self.config, ops, self.weights)
+
+        return _compute(work), ops.addresses.token_bounds[:-1].tolist()
 
     def _head(self, hidden: Tensor, places: list[int]) -> np.ndarray:
         return _compute(lambda: head(self.config, self._ops, self.weights, hidden[places])).numpy()
