@@ -7,6 +7,13 @@ no-weights    float32, two batch sizes and two lengths, with prompt graphs
 int8-window   two ranks with a padded KV head, and a window of 6 that wraps
 one-rank      int8 weights that the torch backend can read, and a narrow prompt graph
 stand-in      bfloat16 on 8 ranks, through the stand-in compiler. `cache` is what that left
+
+Format 2's `stored.tar.xz` has the same checkpoint, an adapter for it, and a profile. Its answers are
+to the same requests.
+
+paged         float32 on two ranks with no weights: small pages, drafts, and places for adapters
+int4-slots    a Qwen mixture with a shared expert, stored in four bits, with whole slots
+stand-in      int8 on 8 ranks with a window, and no pick graphs. `cache` is what that left
 """
 
 import json
@@ -37,6 +44,12 @@ def stored(tmp_path):
     return tmp_path
 
 
+def assert_as_stored(done, answers, tolerance=1e-3):
+    for found, expected in zip(done, answers, strict=True):
+        assert (found.token_ids, found.text) == (expected["token_ids"], expected["text"])
+        assert found.logprobs == pytest.approx(expected["logprobs"], abs=tolerance)
+
+
 def test_an_artifact_of_format_1_runs():
     with NeuronMixtral.from_pretrained(STORED / "artifact", backend="sim") as model:
         done = model.generate([[3, 4, 5, 6, 7, 8], [9]], max_new_tokens=8)
@@ -62,10 +75,7 @@ def test_format_1_gives_the_answers_that_it_gave(sdk, stored, name, backend, bat
         done = model.generate(ASKED["prompts"], params=params, max_new_tokens=14, logprobs=True)
         done.append(model.chat(ASKED["chat"], max_new_tokens=6, logprobs=True))
     # bfloat16 rounds differently from one processor's code to another's.
-    tolerance = 0.1 if name == "stand-in" else 1e-3
-    for found, expected in zip(done, ASKED["answers"][name], strict=True):
-        assert (found.token_ids, found.text) == (expected["token_ids"], expected["text"])
-        assert found.logprobs == pytest.approx(expected["logprobs"], abs=tolerance)
+    assert_as_stored(done, ASKED["answers"][name], 0.1 if name == "stand-in" else 1e-3)
     assert sdk() == []
 
 
@@ -114,3 +124,43 @@ def test_a_cache_of_format_1_is_listed_and_pruned(stored):
     ]
     assert commands.run("cache", "prune", "--all", *where, "--json").records()[0]["removed"] == 5
     assert commands.run("cache", *where, "--json").records() == [[]]
+
+
+@pytest.fixture
+def stored_2(tmp_path):
+    with tarfile.open(STORED.with_name("format-2") / "stored.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def answers_of_format_2(folder, name, backend, asked=ASKED):
+    params = [SamplingParams(**settings) for settings in asked["settings"]]
+    own = {"weights": folder / "checkpoint", "adapters": {"tuned": folder / "adapter"}}
+    common = {"max_new_tokens": 14, "logprobs": True}
+    options = own if name == "paged" else {}
+    with NeuronMixtral.from_pretrained(folder / name, backend=backend, **options) as model:
+        done = model.generate(asked["prompts"], params=params, **common)
+        done.append(model.chat(asked["chat"], **common))
+        if options:
+            done.append(model.generate(asked["prompts"][2], adapter="tuned", **common))
+    return done
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("paged", "sim"), ("paged", "torch"), ("int4-slots", "sim"), ("stand-in", "neuron")],
+)
+def test_format_2_gives_the_answers_that_it_gave(sdk, stored_2, name, backend):
+    answers = json.loads((STORED.with_name("format-2") / "answers.json").read_text())[name]
+    assert_as_stored(answers_of_format_2(stored_2, name, backend), answers)
+    assert sdk() == []
+
+
+def test_a_profile_and_a_cache_of_format_2_still_serve(sdk, stored_2):
+    flags = "--profile", stored_2 / "profile.json", "--dtype", "float32", "--target", "inf2"
+    [report] = commands.run("plan", stored_2 / "checkpoint", *flags, "--json").records()
+    assert report["settings"]["tp_degree"] == 2
+    compiled, found = artifact.read(stored_2 / "stand-in"), Compiler.find(CHIPS["inf2"])
+    compiler = Compiler(found.executable, found.version, "inf2", compiled.compiler_flags)
+    assert compile_all(list(compiled.graphs.values()), compiler, Cache(stored_2 / "cache"))
+    assert sdk() == []
