@@ -12,6 +12,8 @@ import os
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -46,8 +48,7 @@ _PICK_SECONDS = 2e-4  # about the floor for the head and its all-gather
 def run(_: Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        source = models.random_model(folder / "model", vocab_size=32000, num_hidden_layers=1).path
-        models.add_mixtral_tokenizer(source)
+        source = tiny_model(folder)
         figures = _busy_shares(folder, source) | _scaling(source)
     steps = {batching: _steps(batching) for batching in ("continuous", "static")}
     ratio = steps["continuous"] / steps["static"]
@@ -55,11 +56,29 @@ def run(_: Namespace) -> dict[str, Any]:
     return figures | {"steps": steps}
 
 
-def _busy_shares(folder: Path, source: Path) -> dict[str, float]:
-    design = Design.of(layout_8x7b(batch_size=(ROWS,), **SHAPE), CHIPS["inf2"])
+def tiny_model(folder: Path) -> Path:
+    source = models.random_model(folder / "model", vocab_size=32000, num_hidden_layers=1).path
+    models.add_mixtral_tokenizer(source)
+    return source
+
+
+@contextmanager
+def timed_artifact(folder: Path, source: Path, batches: tuple[int, ...]) -> Iterator[Path]:
+    """Meanwhile, its steps take the stand-in as long as 8x7B's, and go into `folder`/trace."""
+    design = Design.of(layout_8x7b(batch_size=batches, **SHAPE), CHIPS["inf2"])
     seconds = {str(bucket): floor for bucket, floor in design.floors.items()}
     seconds |= {"pick-4": _PICK_SECONDS, "pick-64": _PICK_SECONDS}
-    trace, artifact, prose = folder / "trace", folder / "artifact", sentences()
+    timed = {"STAND_IN_SECONDS": json.dumps(seconds), "STAND_IN_TRACE": str(folder / "trace")}
+    with mock.patch.dict(os.environ, standins.install(folder) | timed):
+        flags = ["--target", "inf2", "--tp-degree", 8, "--cache-dir", folder]
+        flags += ["--batch-size", ",".join(map(str, batches))]
+        flags += [f"--{name.replace('_', '-')}={value}" for name, value in SHAPE.items()]
+        assert commands.run("compile", source, "--output", folder / "artifact", *flags).status == 0
+        yield folder / "artifact"
+
+
+def _busy_shares(folder: Path, source: Path) -> dict[str, float]:
+    trace, prose = folder / "trace", sentences()
 
     def busy_share(what: str, demanding: int) -> float:
         """Of every 12 requests, so many have one of the `DEMANDS`."""
@@ -86,14 +105,12 @@ def _busy_shares(folder: Path, source: Path) -> dict[str, float]:
         )
         return busy / span
 
-    timed = {"STAND_IN_SECONDS": json.dumps(seconds), "STAND_IN_TRACE": str(trace)}
-    with mock.patch.dict(os.environ, standins.install(folder) | timed):
-        flags = ["--target", "inf2", "--tp-degree", 8, "--batch-size", ROWS, "--cache-dir", folder]
-        flags += [f"--{name.replace('_', '-')}={value}" for name, value in SHAPE.items()]
-        assert commands.run("compile", source, "--output", artifact, *flags).status == 0
-        with Server(artifact, "--backend", "neuron") as server:
-            shares = {"Plain": 0, "A quarter with a schema, penalties or alternatives": 3}
-            return {what: busy_share(what, demanding) for what, demanding in shares.items()}
+    with (
+        timed_artifact(folder, source, (ROWS,)) as artifact,
+        Server(artifact, "--backend", "neuron") as server,
+    ):
+        shares = {"Plain": 0, "A quarter with a schema, penalties or alternatives": 3}
+        return {what: busy_share(what, demanding) for what, demanding in shares.items()}
 
 
 def _scaling(source: Path) -> dict[str, float]:

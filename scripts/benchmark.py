@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = (
-    *("traffic", "graphs", "published", "host", "speculation", "adapters"),
+    *("traffic", "graphs", "published", "host", "replicas", "speculation", "adapters"),
     *("cpu", "blocks", "batching", "serving", "quality", "memory", "device"),
 )
 
@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--model", help="device: a checkpoint folder")
     parser.add_argument("--tp-degree", type=int, default=8, help="device: cores to use")
     parser.add_argument("--peer-python", help="device: a Python that has transformers-neuronx")
+    parser.add_argument("--profile", type=Path, help="replicas: py-spy writes a flame graph here")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part called {', '.join(unknown)}")

@@ -3,19 +3,26 @@
 
 Exits with status 1 on a 5xx, a lost or crossed answer, work done for a client that left, a leaked
 page, growing memory or a late /ping. With no SOURCE it serves a small random Mixtral with the real
-tokenizer.
+tokenizer. With --faults, one replica is killed under load and later another is frozen: then only
+their running requests may fail, /ping must hold, and both must come back.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
+import os
 import random
+import re
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -29,6 +36,7 @@ MALFORMED = [b"{", b"[" * 5000, b"\xff\xfe\x00", b'{"inputs": 7}', b'{"prompt": 
 MALFORMED += [b'{"prompt": "a", "top_p": NaN}', b'{"messages": [{}]}', b'{"prompt": [-1]}']
 GROWTH_ALLOWED = 1.05
 PING_SECONDS = 0.25
+BATCH, STEP_TIMEOUT, LOST_SECONDS = 8, 10, 120
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "a", "max_tokens": 500, "min_tokens": 500}
 MANY_STOPS = ENDLESS | {"n": 128, "seed": 1, "stop_token_ids": [n % 100 for n in range(20_000)]}
@@ -72,13 +80,89 @@ def costly_bodies(tokens: int) -> list[tuple[bytes, str, int]]:
     ]
 
 
-async def load(server: Server, options: argparse.Namespace) -> dict[str, Any]:
-    async def ask(index: int, stream: bool) -> tuple[int, str]:
+async def answer(server: Server, index: int, stream: bool) -> tuple[int, str, str | None]:
+    """The status, the text, and the error that ended it if one did."""
+    async with asyncio.timeout(LOST_SECONDS):
         status, data = await clients.fetch(server.url, body_of(index, stream))
-        return status, "".join(map(text_of, events(data))) if status == 200 else ""
+    found = events(data)
+    error = str(found.pop()["error"]) if "error" in found[-1] else None
+    return status, "".join(map(text_of, found)), error
 
-    solo = [await ask(index, False) for index in range(DISTINCT)]
-    assert {status for status, _ in solo} == {200}
+
+async def answers_alone(server: Server) -> list[tuple[int, str, str | None]]:
+    solo = [await answer(server, index, False) for index in range(DISTINCT)]
+    assert {(status, error) for status, _, error in solo} == {(200, None)}
+    return solo
+
+
+async def ping(server: Server, seconds: list[float]) -> None:
+    while True:
+        began = time.monotonic()
+        status, _ = await clients.fetch(server.url, None, "/ping")
+        seconds.append(time.monotonic() - began if status == 200 else float("inf"))
+        await asyncio.sleep(0.05)
+
+
+async def load_with_faults(server: Server, options: argparse.Namespace) -> dict[str, Any]:
+    solo, outcomes, pings = await answers_alone(server), Counter[str](), list[float]()
+
+    async def one(number: int) -> None:
+        generator = random.Random(number)
+        index, stream = generator.randrange(DISTINCT), generator.random() < 0.5
+        status, text, error = found = await answer(server, index, stream)
+        if error and re.search(r"replica \d+ failed", error) and solo[index][1].startswith(text):
+            outcomes["told that its replica failed"] += 1
+        else:
+            outcomes["as when alone" if found == solo[index] else f"wrong: {status}"] += 1
+
+    def until_busy(replica: int) -> None:
+        wait_until(lambda: server.metric("replica_requests", replica=replica), 600)
+        goal = outcomes.total() + options.requests // 4
+        wait_until(lambda: outcomes.total() >= goal, 600)
+
+    def strike() -> None:
+        for replica, fault in enumerate([signal.SIGKILL, signal.SIGSTOP]):
+            until_busy(replica)
+            os.kill(pid := server.replica_pids()[replica], fault)
+            wait_until(lambda replica=replica, pid=pid: server.replica_pids()[replica] != pid, 600)
+        until_busy(replica)
+
+    pinging = asyncio.create_task(ping(server, pings))
+    striking = asyncio.create_task(asyncio.to_thread(strike))
+    numbers = itertools.takewhile(lambda _: not striking.done(), itertools.count())
+    await asyncio.gather(clients.in_turns(options.clients, one, numbers), striking)
+    await asyncio.to_thread(server.wait_until_idle)
+    assert not pinging.done(), pinging.exception()
+    moved = re.findall(r"moved: (\d+)", server.errors)
+    return {
+        "outcomes": dict(outcomes),
+        "moved to another replica": sum(map(int, moved)),
+        "restarts": server.metric("replica_restarts_total"),
+        "well replicas": server.metric("replica_up"),
+        "failed pings": pings.count(float("inf")),
+    }
+
+
+def has_failed_faults(found: dict[str, Any], options: argparse.Namespace) -> bool:
+    return (
+        found["outcomes"].get("told that its replica failed", 0) > 2 * (2 * BATCH)
+        or (found["restarts"], found["well replicas"]) != (2, options.replicas)
+        or found["failed pings"] > 0
+    )
+
+
+def has_failed_load(found: dict[str, Any], _: argparse.Namespace) -> bool:
+    memory = found["MB at each quarter"]
+    return (
+        found["5xx in the log"] > 0
+        or found["dropped by the server"] != found["outcomes"]["abandoned"]
+        or memory[-1] > GROWTH_ALLOWED * memory[0]
+        or found["slowest ping, s"] > PING_SECONDS
+    )
+
+
+async def load(server: Server, options: argparse.Namespace) -> dict[str, Any]:
+    solo = await answers_alone(server)
     outcomes, memory, pings = Counter[str](), [], []
     costly = costly_bodies(options.wide_tokens)
 
@@ -101,23 +185,17 @@ async def load(server: Server, options: argparse.Namespace) -> dict[str, Any]:
         elif number % 10 == 7:
             await abandon(ENDLESS | {"stream": stream}, generator.random() * 0.1)
         else:
-            found = await ask(index, stream)
+            found = await answer(server, index, stream)
             outcomes["as when alone" if found == solo[index] else f"wrong: {found[0]}"] += 1
 
-    async def ping() -> None:
-        while True:
-            began = time.monotonic()
-            status, _ = await clients.fetch(server.url, None, "/ping")
-            pings.append(time.monotonic() - began if status == 200 else float("inf"))
-            await asyncio.sleep(0.05)
-
-    pinging = asyncio.create_task(ping())
+    pinging = asyncio.create_task(ping(server, pings))
     for quarter in range(4):
         numbers = range(options.requests * quarter // 4, options.requests * (quarter + 1) // 4)
         beside = [all_costly()] if quarter < options.costly_rounds else []
         await asyncio.gather(clients.in_turns(options.clients, one, numbers), *beside)
         await asyncio.to_thread(server.wait_until_idle)  # or else a request has leaked
-        resident = await asyncio.to_thread(server.metric, "process_resident_memory_bytes")
+        front = psutil.Process(server.process.pid)
+        resident = sum(each.memory_info().rss for each in [front, *front.children()])
         memory.append(round(resident / 1e6))
     assert not pinging.done(), pinging.exception()
     wait_until(lambda: len(server.log) == DISTINCT + outcomes.total())  # a line for each
@@ -137,22 +215,28 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--wide-tokens", type=int, default=400, help="with n=30, 20 alternatives")
     parser.add_argument("--costly-rounds", type=int, default=4, choices=range(5))
+    parser.add_argument("--replicas", type=int, default=1)
+    parser.add_argument("--faults", action="store_true", help="kill a replica, then freeze one")
     options = parser.parse_args()
+    if options.faults and options.replicas < 2:
+        parser.error("--faults needs --replicas 2 or more")
+    run, has_failed = (
+        (load_with_faults, has_failed_faults) if options.faults else (load, has_failed_load)
+    )
     with tempfile.TemporaryDirectory() as folder:
         if options.source is None:
             models.add_mixtral_tokenizer(models.random_model(Path(folder), vocab_size=32000).path)
-        flags = "--batch-size", 8, "--max-length", 512, "--max-queue", 1024
+        flags = ["--batch-size", BATCH, "--max-length", 512, "--max-queue", 1024]
+        flags += [
+            "--replicas",
+            options.replicas,
+            *["--step-timeout", STEP_TIMEOUT] * options.faults,
+        ]
         with Server(options.source or folder, *flags) as server:
-            found = asyncio.run(load(server, options))
+            found = asyncio.run(run(server, options))
     print(json.dumps(found))
-    memory = found["MB at each quarter"]
-    sys.exit(
-        any(outcome.startswith("wrong") for outcome in found["outcomes"])
-        or found["5xx in the log"] > 0
-        or found["dropped by the server"] != found["outcomes"]["abandoned"]
-        or memory[-1] > GROWTH_ALLOWED * memory[0]
-        or found["slowest ping, s"] > PING_SECONDS
-    )
+    is_wrong = any(outcome.startswith("wrong") for outcome in found["outcomes"])
+    sys.exit(is_wrong or has_failed(found, options))
 
 
 if __name__ == "__main__":

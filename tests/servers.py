@@ -21,6 +21,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from neuron_mixtral.serving.app import create_app
+from neuron_mixtral.serving.engines import Local
 from neuron_mixtral.serving.service import Model, Service
 from neuron_mixtral.serving.settings import ServerSettings
 from tests import commands
@@ -75,10 +76,17 @@ class Server(contextlib.AbstractContextManager):
     def invoke(self, body, path="/invocations", **options):
         return self.http.post(path, content=json.dumps(body), **options)
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         names = name, f"neuron_mixtral_{name}"
-        return sum(s.value for family in families for s in family.samples if s.name in names)
+        wanted = {label: str(value) for label, value in labels.items()}.items()
+        samples = (s for family in families for s in family.samples if s.name in names)
+        return sum(s.value for s in samples if wanted <= s.labels.items())
+
+    def replica_pids(self):
+        """The latest process of each replica that has been warm."""
+        found = re.findall(r"Replica (\d+) is warm, in process (\d+)", self.errors)
+        return {int(index): int(pid) for index, pid in found}
 
     def wait_until_idle(self):
         wait_until(
@@ -92,7 +100,9 @@ class LocalServer(contextlib.AbstractContextManager):
     def __init__(self, model, **settings):
         session, settings = model._session, ServerSettings(**settings)
         self.service = Service(settings)
-        self.service.model = Model.of(session, settings, "org/tiny")
+        metrics = self.service.metrics
+        metrics.engines = Local(session, settings.step_timeout, metrics.step_time.observe)
+        self.service.model = Model.of(metrics.engines, settings, "org/tiny")
         self.worker, self.places = session.worker, self.service.model.places
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -12,13 +12,19 @@ from neuron_mixtral.errors import BackendError, SettingsError
 log = logging.getLogger(__name__)
 
 
-def choose_backend(backend: str) -> str:
-    """With a device present, a runtime that fails is an error: `auto` never falls back."""
+def name_backend(backend: str) -> str:
+    """What `auto` stands for here. Starts nothing."""
     if backend == "auto":
         devices = libnrt.device_files()
         backend = "neuron" if devices else "torch"
         reason = f"found {devices[0]}" if devices else "no Neuron device was found"
         log.info("Using the %s backend: %s", backend, reason)
+    return backend
+
+
+def choose_backend(backend: str) -> str:
+    """With a device present, a runtime that fails is an error: `auto` never falls back."""
+    backend = name_backend(backend)
     if backend == "sim" and not _has_jax():
         raise _unusable('the sim backend needs jax: in a checkout, run pip install ".[sim]"')
     if backend == "neuron":

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import Annotated, Any
 
 from typer import Argument
 
@@ -13,11 +14,8 @@ from neuron_mixtral.loading import artifact
 from neuron_mixtral.serving import environment
 from neuron_mixtral.serving.settings import ServerSettings
 
-if TYPE_CHECKING:
-    from neuron_mixtral.engine.session import Session
 
-
-def defaults(environ: Mapping[str, str]) -> dict[str, str]:
+def defaults(environ: Mapping[str, str]) -> dict[str, Any]:
     flags = [field.name for group in (ServerSettings, LoadFlags) for field in fields(group)]
     return environment.flag_defaults(flags, environ)
 
@@ -54,21 +52,8 @@ def serve(
     if source is None:
         source, weights = environment.find_model(os.environ)
         options = replace(options, weights=options.weights or weights)
-    is_compiled = artifact.is_artifact(source)
-    name = artifact.read(source).source if is_compiled else source
+    name = artifact.read(source).source if artifact.is_artifact(source) else source
 
-    def load() -> "Session":
-        from neuron_mixtral.backends.choice import choose_backend
-        from neuron_mixtral.engine.session import Session
+    from neuron_mixtral.serving import server, starting
 
-        backend = choose_backend(options.backend)
-        if backend == "neuron" and not (is_compiled or settings.allow_compile):
-            raise SettingsError(
-                f"{source} is not a compiled folder, and compiling could take an hour. Run "
-                "`neuron-mixtral compile` first, or pass --allow-compile."
-            )
-        return Session(source, replace(options, backend=backend), skips_bad_adapters=True)
-
-    from neuron_mixtral.serving import server
-
-    server.serve(settings, name, load)
+    server.serve(settings, name, partial(starting.start, source, options, settings))

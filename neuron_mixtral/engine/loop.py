@@ -7,6 +7,7 @@ wasted. Only a step with drafts has to wait for the one before it.
 """
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,8 @@ class Engine:
         self.runner, self.scheduler, self._speculation = runner, scheduler, speculation
         self._vocab_size = vocab_size
         self._requests: dict[Sequence, Request] = {}
+        self._unstarted: set[Sequence] = set()
+        self.on_start: Callable[[list[Request]], None] = lambda _: None  # before their first step
         self._in_flight: _Launched | None = None
         self._events: list[tuple[Request, Event]] = []
 
@@ -58,11 +61,13 @@ class Engine:
     def add(self, request: Request) -> None:
         request.open(self._vocab_size)
         self._requests[request.sequence] = request
+        self._unstarted.add(request.sequence)
         self.scheduler.add(request.sequence)
 
     def cancel(self, request: Request) -> None:
         """Free the request's pages. It gets no more events. Does nothing if it has ended."""
         if self._requests.pop(request.sequence, None):
+            self._unstarted.discard(request.sequence)
             self.scheduler.finish(request.sequence)
             request.close()
 
@@ -107,10 +112,19 @@ class Engine:
         sequences, step = self.scheduler.schedule(add_drafts)
         if step is None:
             return None
+        if self._unstarted and (fresh := self._unstarted.intersection(sequences)):
+            self._start(fresh)
         awaited = {s for s in sequences if s.num_computed >= len(s.tokens)}
         prompts = zip(sequences[len(step.decoding) :], step.prompts, strict=True)
         drafting = {s for s, row in prompts if row.start + len(row.tokens) > len(s.tokens)}
         return _Launched(number, sequences, step.rows, awaited, drafting, self.runner.launch(step))
+
+    def _start(self, sequences: set[Sequence]) -> None:
+        self._unstarted -= sequences
+        requests, now = [self._requests[each] for each in sequences], time.monotonic()
+        for request in requests:
+            request.started_at = now
+        self.on_start(requests)
 
     def _ask(self, launched: _Launched, indices: Iterable[int]) -> None:
         """Called once the step before is committed, since masks and penalties need its tokens."""

@@ -15,7 +15,13 @@ from neuron_mixtral.text.tools.calls import CallReader
 Event = Piece | NeuronMixtralError  # a request ends with an error, or a piece with a finish reason
 
 
+def ends_request(event: Event) -> bool:
+    return not isinstance(event, Piece) or event.finish_reason is not None
+
+
 class Request:
+    started_at: float | None = None  # when its first step was scheduled, by `time.monotonic`
+
     def __init__(
         self,
         sequence: Sequence,

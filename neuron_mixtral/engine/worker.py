@@ -8,10 +8,9 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 
-from neuron_mixtral.core.completion import Piece
 from neuron_mixtral.core.forks import ADVICE
 from neuron_mixtral.engine.loop import Engine
-from neuron_mixtral.engine.request import Event, Request
+from neuron_mixtral.engine.request import Event, Request, ends_request
 from neuron_mixtral.errors import BackendError, NeuronMixtralError
 
 log = logging.getLogger(__name__)
@@ -25,6 +24,8 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.failure: NeuronMixtralError | None = None  # once set, no more work is taken
+        # Gets a step's seconds, on the engine's thread, once its events have been delivered.
+        self.on_step: Callable[[float], None] = lambda _: None
         self._step_began: float | None = None
         self._lock = threading.RLock()  # a stream's finaliser can run while its thread holds it
         self._listeners: dict[Request, Listener] = {}
@@ -92,8 +93,9 @@ class Worker:
                     return
                 self._step_began = time.monotonic()
                 events = engine.step()
-                self._step_began = None
+                seconds, self._step_began = self.step_seconds, None
                 self._deliver(events)
+                self.on_step(seconds)
         except BaseException as fault:  # SystemExit too, which would end the thread in silence
             # The cache is in an unknown state, so no later answer could be trusted.
             if not isinstance(fault, NeuronMixtralError):
@@ -111,7 +113,7 @@ class Worker:
             for request, event in events:
                 if listener := self._listeners.get(request):
                     listener(request, event)  # first, so that a fault or fork here cannot lose it
-                    if not isinstance(event, Piece) or event.finish_reason:
+                    if ends_request(event):
                         self._listeners.pop(request, None)
 
     def _end_in_forked_child(self) -> None:

@@ -4,11 +4,11 @@ from neuron_mixtral.errors import NeuronMixtralError, RequestError
 
 
 class Refusal(NeuronMixtralError):
-    """An error with an HTTP status of its own."""
+    """An error with an HTTP status of its own. The log gets its `reason`, never its message."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, reason: str = "invalid_request") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.reason = status, reason
 
 
 class Places:
@@ -33,7 +33,8 @@ class Claim:
         if count > places.capacity:
             raise RequestError(f"{count} answers are more than the {places.capacity} that can wait")
         if count > self.count + places.free:
-            raise Refusal(429, f"the queue is full: {places.max_queue} requests can wait")
+            message = f"the queue is full: {places.max_queue} requests can wait"
+            raise Refusal(429, message, "queue_full")
         self.grow(count)
 
     def grow(self, count: int) -> int:
@@ -51,6 +52,7 @@ class Claim:
                 413,
                 f"the reply outgrew {self._max_reply_bytes} bytes; ask for fewer answers, tokens "
                 "or alternatives at once",
+                "reply_too_large",
             )
 
     def forget(self, size: int) -> None:

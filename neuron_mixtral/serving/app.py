@@ -15,6 +15,7 @@ from neuron_mixtral.serving.body import MAX_STOPS
 from neuron_mixtral.serving.call import MAX_SEQUENCES, Call
 from neuron_mixtral.serving.exchange import Exchange, Route, require_key
 from neuron_mixtral.serving.openai import ChatCall, CompletionCall
+from neuron_mixtral.serving.request_log import ID_HEADER, Entry
 from neuron_mixtral.serving.service import Service
 from neuron_mixtral.serving.tgi import DIALECTS, TgiGenerateCall, TgiStreamCall
 from neuron_mixtral.serving.wire import encode_json
@@ -58,13 +59,17 @@ def create_app(service: Service) -> FastAPI:
         posted: Any = _Posted(service, route)
         app.add_route(path, posted, methods=["POST"])
 
-    async def authorised(request: Request) -> None:
+    async def authorised(request: Request, response: Response) -> None:
         require_key(service.settings.api_key, request)
+        response.headers[ID_HEADER] = Entry(request).id
 
     @app.exception_handler(Refusal)
-    async def refuse(_: Request, refusal: Refusal) -> Response:
+    async def refuse(request: Request, refusal: Refusal) -> Response:
+        entry = Entry(request)
+        entry.status, entry.reason = refusal.status, refusal.reason
+        entry.write(service.metrics)
         body = encode_json(ChatCall.error(refusal.status, str(refusal)))
-        return Response(body, refusal.status, media_type="application/json")
+        return Response(body, refusal.status, {ID_HEADER: entry.id}, "application/json")
 
     @app.api_route("/ping", methods=["GET", "POST"])
     @app.get("/health")
@@ -124,8 +129,12 @@ def create_app(service: Service) -> FastAPI:
             "docker_label": None,
         }
 
-    @app.get("/metrics", dependencies=[Depends(authorised)])
-    async def metrics() -> Response:
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        if own := service.settings.metrics_key:
+            require_key(own, request, "metrics key")
+        else:
+            require_key(service.settings.api_key, request)
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app

@@ -121,6 +121,7 @@ class Call(ABC):
     invalid_status: ClassVar[int]
     is_sse = True  # otherwise a stream is JSON Lines
     stream_end = b""
+    id = ""  # of the request over HTTP, set before `read`
     params = SamplingParams()  # `read` sets these two
     tools: Tools | None = None
 

@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from neuron_mixtral.core.options import ABOUT
 from neuron_mixtral.errors import SettingsError
@@ -29,12 +31,18 @@ _LMI_VARIABLES = {"OPTION_TGI_COMPAT", "OPTION_OUTPUT_FORMATTER", "OPTION_ASYNC_
 # In LMI a formatter, and not the request, decides whether a reply is streamed.
 _FORMATTER_STREAMS = {"json": "never", "jsonlines": "always", "sse": "always"}
 _FOREIGN_PREFIXES = "OPTION_", "SM_ON_", "SM_VLLM_", "MAX_BATCH_"
+# How a variable holds the values of a flag that repeats. A key may have spaces in it.
+_REPEATED: dict[str, Callable[[str], list[str]]] = {
+    "adapters": str.split,
+    **dict.fromkeys(("api_key", "metrics_key"), lambda text: re.split(r"\s*\n\s*", text)),
+}
 
 
-def flag_defaults(flags: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
+def flag_defaults(flags: Iterable[str], environ: Mapping[str, str]) -> dict[str, Any]:
     """Values for the flags that the command line leaves out. Ours win over the others."""
-    if not environ.get(f"{OWN_PREFIX}API_KEY", "unset").strip():  # a secret that failed to expand
-        raise SettingsError(f"{OWN_PREFIX}API_KEY is empty; unset it to serve without a key")
+    for name in f"{OWN_PREFIX}API_KEY", f"{OWN_PREFIX}METRICS_KEY":
+        if not environ.get(name, "unset").strip():  # a secret that failed to expand
+            raise SettingsError(f"{name} is empty; unset it to serve without a key")
     environ = {name: value.strip() for name, value in environ.items() if value.strip()}
     is_async = _is_true("OPTION_ASYNC_MODE", environ)
     if is_async and environ.get("OPTION_ROLLING_BATCH", "").lower() == "disable":
@@ -53,7 +61,7 @@ def flag_defaults(flags: Iterable[str], environ: Mapping[str, str]) -> dict[str,
     for name in sorted(environ.keys() - known):
         if name.startswith((OWN_PREFIX, *_FOREIGN_PREFIXES)):
             log.warning("%r is set, and has no meaning here", name)
-    return found
+    return found | {flag: split(found[flag]) for flag, split in _REPEATED.items() if flag in found}
 
 
 def find_model(environ: Mapping[str, str]) -> tuple[str, str | None]:

@@ -2,13 +2,10 @@
 
 import asyncio
 import hmac
-import json
 import logging
-import time
 import traceback
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -17,17 +14,16 @@ from starlette.types import Receive, Scope, Send
 from neuron_mixtral.errors import BackendError, RequestError
 from neuron_mixtral.serving import offload, wire
 from neuron_mixtral.serving.admission import Claim, Refusal
-from neuron_mixtral.serving.call import Call, Served, Tally
+from neuron_mixtral.serving.call import Call, Served
 from neuron_mixtral.serving.json_lines import Lines
+from neuron_mixtral.serving.request_log import ID_HEADER, Entry
 from neuron_mixtral.serving.service import Service
 
 log = logging.getLogger(__name__)
-request_log = logging.getLogger("neuron_mixtral.requests")
 
 JSON_LINES = "application/jsonlines"
 _LINES_TYPES = (JSON_LINES, "application/jsonl", "application/x-jsonlines", "application/x-ndjson")
 _SMALL_BYTES = 2**16  # a larger body needs a place in the queue even to be read and parsed
-_DISCONNECTED = 499  # for the log only
 
 Route = Callable[[dict[str, Any]], type[Call]]  # picks the dialect for a body
 
@@ -40,11 +36,7 @@ class Exchange:
         self.http, self.send = Request(scope, receive), send
         self.kind = route({})  # until the body has been read
         self.call: Call | None = None
-        self.tally = Tally()
-        self.status, self.is_streaming = _DISCONNECTED, False
-        self.began = time.monotonic()
-        seconds = self.settings.deadline
-        self.deadline = None if seconds is None else asyncio.get_running_loop().time() + seconds
+        self.entry = Entry(self.http)
 
     async def run(self) -> None:
         self.service.open_exchanges += 1
@@ -55,10 +47,12 @@ class Exchange:
                 except ClientDisconnect:
                     raise
                 except Exception as fault:
-                    await self._fail(*self._status_of(fault))
+                    await self._fail(self._refusal(fault))
         finally:
             self.service.open_exchanges -= 1
-            self._log()
+            if self.call:
+                self.entry.tally.add(self.call)
+            self.entry.write(self.service.metrics, self.kind.dialect)
 
     async def _serve(self) -> None:
         require_key(self.settings.api_key, self.http)
@@ -74,7 +68,7 @@ class Exchange:
         limit, seconds = self.settings.max_body_bytes, self.settings.client_timeout
         too_large = f"the body is larger than {limit} bytes"
         if int(self.http.headers.get("content-length", 0)) > limit:
-            raise Refusal(413, too_large)
+            raise Refusal(413, too_large, "body_too_large")
         chunks, size, clock = [], 0, asyncio.get_running_loop().time
         try:
             async with asyncio.timeout(seconds) as patience:
@@ -83,11 +77,12 @@ class Exchange:
                     chunks.append(chunk)
                     size += len(chunk)
                     if size > limit:
-                        raise Refusal(413, too_large)
+                        raise Refusal(413, too_large, "body_too_large")
                     if size > _SMALL_BYTES:
                         claim.require(1)
         except TimeoutError:
-            raise Refusal(408, f"no more of the body came for {seconds:g} s") from None
+            message = f"no more of the body came for {seconds:g} s"
+            raise Refusal(408, message, "client_timeout") from None
         return b"".join(chunks)
 
     async def _until_disconnected(self, answering: Coroutine[Any, Any, None]) -> None:
@@ -108,14 +103,14 @@ class Exchange:
     async def _answer(self, served: Served, claim: Claim, data: bytes) -> None:
         content_type = self.http.headers.get("content-type", "").partition(";")[0]
         if content_type.strip().lower() in _LINES_TYPES:
-            lines = Lines(self.service, claim, self.tally, self.route, self.deadline)
+            lines = Lines(self.service, claim, self.entry, self.route)
             await self._respond(200, await lines.answer(data), JSON_LINES)
         else:
             self.call = call = await self._read(served, claim, data)
             if call.streams:
                 await self._stream(call, claim)
             else:
-                await self._respond(200, await self.service.complete(call, claim, self.deadline))
+                await self._respond(200, await self.service.complete(call, claim, self.entry))
         claim.release()  # at once, as the client's next request may already have arrived
 
     async def _read(self, served: Served, claim: Claim, data: bytes) -> Call:
@@ -128,6 +123,7 @@ class Exchange:
         self.kind = self.route(body)
         claim.require(1)
         call = self.kind(served)
+        call.id = self.entry.id
         await offload.run(size, call.read, body)
         claim.require(call.count)
         await call.prepare_aside(size)
@@ -136,9 +132,9 @@ class Exchange:
     async def _stream(self, call: Call, claim: Claim) -> None:
         media_type = "text/event-stream" if call.is_sse else JSON_LINES
         headers = [(b"content-type", media_type.encode()), (b"cache-control", b"no-cache")]
-        with self.service.running(call, claim) as updates:
-            await self._send("start", status=200, headers=headers)
-            self.is_streaming = True
+        with self.service.running(call, claim, self.entry) as updates:
+            await self._start(200, headers)
+            self.entry.is_streaming = True
             async for index in updates:
                 data = await call.newest_frames(index)
                 claim.forget(call.drop_alternatives(index))
@@ -146,8 +142,9 @@ class Exchange:
                     await self._send("body", body=data, more_body=True)
         await self._end(200, call.frame(call.closing_events()) + call.stream_end)
 
-    async def _fail(self, status: int, message: str) -> None:
-        if self.call and self.is_streaming:
+    async def _fail(self, refusal: Refusal) -> None:
+        status, message, self.entry.reason = refusal.status, str(refusal), refusal.reason
+        if self.call and self.entry.is_streaming:
             await self._end(status, self.call.frame([self.call.stream_error(status, message)]))
         else:
             await self._respond(status, wire.encode_line(self.kind.error(status, message)))
@@ -157,15 +154,19 @@ class Exchange:
     ) -> None:
         length = b"%d" % sum(map(len, chunks))
         headers = [(b"content-length", length), (b"content-type", media_type.encode())]
-        await self._send("start", status=status, headers=headers)
+        await self._start(status, headers)
         for chunk in chunks[:-1]:
             await self._send("body", body=chunk, more_body=True)
             await asyncio.sleep(0)  # sending does not yield while the client keeps up
         await self._end(status, b"".join(chunks[-1:]))
 
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        headers = [*headers, (ID_HEADER.encode(), self.entry.id.encode())]
+        await self._send("start", status=status, headers=headers)
+
     async def _end(self, status: int, data: bytes) -> None:
         await self._send("body", body=data)
-        self.status = status
+        self.entry.status = status
 
     async def _send(self, part: str, **message: Any) -> None:
         """A client that stops reading counts as gone, or it would keep its places for ever."""
@@ -175,43 +176,28 @@ class Exchange:
         except TimeoutError:
             raise ClientDisconnect from None
 
-    def _status_of(self, fault: Exception) -> tuple[int, str]:
+    def _refusal(self, fault: Exception) -> Refusal:
         if isinstance(fault, Refusal):
-            return fault.status, str(fault)
+            return fault
         if isinstance(fault, RequestError) and self.service.model:
-            return self.kind.refusal(fault, self.service.model.served)
+            status, message = self.kind.refusal(fault, self.service.model.served)
+            is_long = "(length limit exceeded:" in message
+            return Refusal(status, message, "prompt_too_long" if is_long else "invalid_request")
         if isinstance(fault, BackendError):
-            return 503, str(fault)
+            return Refusal(503, str(fault), "engine_failed")
         # The exception's own message is left out, as it may quote the prompt.
         frames = "".join(traceback.format_tb(fault.__traceback__))
-        log.error("A request failed with %s at\n%s", type(fault).__name__, frames)
-        return 500, "the server failed on this request; its log has the details"
-
-    def _log(self) -> None:
-        """Counts only: an error's message may quote the prompt."""
-        seconds, metrics = time.monotonic() - self.began, self.service.metrics
-        metrics.requests.labels(self.status).inc()
-        if self.status == 200:
-            metrics.latency.observe(seconds)
-        if self.call:
-            self.tally.add(self.call)
-        record = {
-            "time": round(time.time(), 3),
-            "id": self.http.headers.get("x-amzn-sagemaker-inference-id", "")[:64] or None,
-            "path": self.http.scope["path"],
-            "dialect": self.kind.dialect,
-            "status": self.status,
-            "stream": self.is_streaming,
-            **asdict(self.tally),
-            "seconds": round(seconds, 4),
-        }
-        request_log.info(json.dumps(record))
+        log.error("Request %s failed with %s at\n%s", self.entry.id, type(fault).__name__, frames)
+        message = "the server failed on this request; its log has the details"
+        return Refusal(500, message, "internal_error")
 
 
-def require_key(key: str | None, http: Request) -> None:
-    if key is None:
+def require_key(keys: list[str] | None, http: Request, name: str = "API key") -> None:
+    if not keys:
         return
     scheme, _, given = http.headers.get("authorization", "").partition(" ")
-    expected = key.encode(errors="surrogateescape")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), expected):
-        raise Refusal(401, "send the API key as: Authorization: Bearer KEY")
+    expected = (key.encode(errors="surrogateescape") for key in keys)
+    matches = sum(hmac.compare_digest(given.encode("latin-1"), key) for key in expected)
+    if scheme.lower() != "bearer" or not matches:
+        reason = "wrong_key" if given else "no_key"
+        raise Refusal(401, f"send the {name} as: Authorization: Bearer KEY", reason)

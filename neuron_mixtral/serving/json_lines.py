@@ -7,7 +7,8 @@ from typing import Any
 from neuron_mixtral.errors import RequestError
 from neuron_mixtral.serving import offload, wire
 from neuron_mixtral.serving.admission import Claim, Refusal
-from neuron_mixtral.serving.call import Call, Tally
+from neuron_mixtral.serving.call import Call
+from neuron_mixtral.serving.request_log import Entry
 from neuron_mixtral.serving.service import Service
 
 MAX_LINES = 20_000  # each costs memory until the last is answered
@@ -20,13 +21,12 @@ class Lines:
         self,
         service: Service,
         claim: Claim,
-        tally: Tally,
+        entry: Entry,
         choose: Callable[[dict[str, Any]], type[Call]],
-        deadline: float | None,
     ) -> None:
         assert service.model
         self._service, self._model, self._claim = service, service.model, claim
-        self._tally, self._choose, self._deadline = tally, choose, deadline
+        self._entry, self._choose = entry, choose
         self._idle_places = asyncio.Semaphore(0)  # of the claim
         self._replies: list[list[bytes]] = []
 
@@ -53,6 +53,7 @@ class Lines:
             body = await offload.run(len(line), wire.parse_object, line)
             kind = self._choose(body)
             call = kind(self._model.served, is_line=True)
+            call.id = f"{self._entry.id}-{index}"
             await offload.run(len(line), call.read, body)
             if call.streams:
                 raise RequestError("stream is not supported in a JSON Lines body")
@@ -78,13 +79,13 @@ class Lines:
 
     async def _answer(self, index: int, call: Call, width: int) -> None:
         try:
-            reply = await self._service.complete(call, self._claim, self._deadline, width)
+            reply = await self._service.complete(call, self._claim, self._entry, width)
         except Refusal as fault:
-            if self._model.worker.failure or fault.status == 413:
+            if self._model.engines.failure or fault.status == 413:
                 raise  # the fault of the whole body, not of this line
             reply = wire.encode_line(call.error(fault.status, str(fault)))
         finally:
-            self._tally.add(call)
+            self._entry.tally.add(call)
         self._claim.forget(call.kept_bytes)
         self._keep(index, reply)
         self._free(width)
@@ -98,7 +99,7 @@ def split(data: bytes) -> list[str]:
     """The lines that are not blank. They are counted first, as millions take seconds to split."""
     text = wire.decode(data).removesuffix("\x1a")
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
-        raise Refusal(413, f"the body has more than {MAX_LINES} lines")
+        raise Refusal(413, f"the body has more than {MAX_LINES} lines", "body_too_large")
     lines = text.replace("\r", "\n").split("\n")
     unmarked = (line.removeprefix("\ufeff") for line in lines)  # joined files keep their marks
     return [line for line in unmarked if line.strip()]

@@ -1,17 +1,20 @@
 """Prometheus metrics, with the names that vLLM gives the same quantities after its prefix."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from neuron_mixtral.engine.loop import Engine
+from neuron_mixtral.serving.engines import Engines
 
 PREFIX = "neuron_mixtral_"
-_SECONDS = 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2, 2.5, 5, 10, 20, 40, 60, 120
-# Each with its key in `Engine.stats`.
+_SECONDS = 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120
+# Dashboards may name these bounds of the latency histograms.
+_LATENCY_SECONDS = sorted({*_SECONDS, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2, 2.5, 40})
+_SAMPLES = 100  # the most values that CloudWatch takes for a metric in one line
+# Each with its key in `Engine.stats`. They are summed over the replicas.
 _GAUGES = {
-    "slots": ("slots", "Sequences that can run at once."),
     "num_requests_running": ("running", "Sequences that hold pages."),
     "num_requests_waiting": ("waiting", "Sequences that wait for a turn, or for pages."),
     "pages": ("pages", "Pages in the KV cache."),
@@ -24,32 +27,72 @@ _COUNTERS = {
     "prefix_cache_hits": ("cached_tokens", "Prompt tokens found in shared pages."),
     "num_preemptions": ("preemptions", "Times that a sequence gave its pages up."),
 }
+# Each with its field in `Status`.
+_BY_REPLICA = {
+    "replica_up": (GaugeMetricFamily, "is_well", "1 while it takes requests."),
+    "replica_requests": (GaugeMetricFamily, "unfinished", "Sequences that it runs or has waiting."),
+    "replica_restarts": (CounterMetricFamily, "restarts", "Times that it was started again."),
+}
+
+
+class Timer:
+    """A histogram that also keeps a fair sample of its latest values."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram, self._random = histogram, random.Random()
+        self._sample: list[float] = []
+        self._seen = 0
+
+    def observe(self, seconds: float) -> None:
+        self._histogram.observe(seconds)
+        self._seen += 1
+        if len(sample := self._sample) < _SAMPLES:
+            sample.append(seconds)
+        elif (place := int(self._random.random() * self._seen)) < _SAMPLES:
+            sample[place] = seconds
+
+    def take(self) -> list[float]:
+        sample, self._sample, self._seen = self._sample, [], 0
+        return [round(seconds, 4) for seconds in sample[:_SAMPLES]]
 
 
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self.engine: Engine | None = None  # once the model has loaded
+        self.engines: Engines | None = None  # once the model has loaded
         ProcessCollector(registry=registry)
         registry.register(self)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(PREFIX + name, meaning, labels, registry=registry)
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(PREFIX + name, meaning, buckets=_SECONDS, registry=registry)
+        def histogram(name: str, meaning: str, bounds: Sequence[float]) -> Histogram:
+            return Histogram(PREFIX + name, meaning, buckets=bounds, registry=registry)
+
+        def timer(name: str, meaning: str, bounds: Sequence[float] = _LATENCY_SECONDS) -> Timer:
+            return Timer(histogram(name, meaning, bounds))
 
         self.requests = counter("http_requests", "Requests that have ended.", "status")
         self.prompt_tokens = counter("prompt_tokens", "Tokens in admitted prompts.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
-        self.first_token = histogram("time_to_first_token_seconds", "From admission.")
-        self.between_tokens = histogram("inter_token_latency_seconds", "Within one answer.")
-        self.latency = histogram("e2e_request_latency_seconds", "Of requests that succeeded.")
+        self.first_token = timer("time_to_first_token_seconds", "From admission.")
+        self.between_tokens = histogram(
+            "inter_token_latency_seconds", "Within one answer.", _LATENCY_SECONDS
+        )
+        self.latency = timer("e2e_request_latency_seconds", "Of requests that succeeded.")
+        self.queue_time = timer("request_queue_time_seconds", "Until the first step.", _SECONDS)
+        self.step_time = timer("step_time_seconds", "Of one step of one replica.", _SECONDS)
 
     def collect(self) -> Iterator[Metric]:
-        if self.engine is None:
+        if self.engines is None:
             return
-        stats = self.engine.stats() | {"slots": self.engine.scheduler.seats}
+        statuses = self.engines.statuses()
+        yield GaugeMetricFamily(PREFIX + "slots", "Sequences that can run.", self.engines.slots)
         for family, table in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
             for name, (stat, meaning) in table.items():
-                yield family(PREFIX + name, meaning, stats[stat])
+                yield family(PREFIX + name, meaning, sum(each.stats[stat] for each in statuses))
+        for name, (family, field, meaning) in _BY_REPLICA.items():
+            labelled = family(PREFIX + name, meaning, labels=["replica"])
+            for index, status in enumerate(statuses):
+                labelled.add_metric([str(index)], int(getattr(status, field)))
+            yield labelled

@@ -1,6 +1,5 @@
 """OpenAI's completions and chat completions, with the extra sampling fields that vLLM takes."""
 
-import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -74,7 +73,7 @@ class _OpenAiCall(Call):
         self.count = len(self.prompts) * self.choices
         require_few(self.count)
         self.head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{self.id_prefix}-{self.id}",
             "created": int(time.time()),
             "model": adapter or self.served.name,
         }

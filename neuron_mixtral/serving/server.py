@@ -1,7 +1,6 @@
 """The server's life: listen, load, warm up, watch the engine, and drain."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -10,27 +9,24 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, redirect_stderr, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import redirect_stderr
+from typing import Any
 
 import uvicorn
 
-from neuron_mixtral.errors import BackendError, RequestError, SettingsError
+from neuron_mixtral.errors import BackendError, SettingsError
 from neuron_mixtral.serving.app import create_app
 from neuron_mixtral.serving.background_output import never_blocking
-from neuron_mixtral.serving.exchange import request_log
+from neuron_mixtral.serving.cloudwatch import PERIOD_SECONDS, CloudWatch
+from neuron_mixtral.serving.engines import Engines, OnStep, settle
+from neuron_mixtral.serving.request_log import request_log
 from neuron_mixtral.serving.service import Model, Service
 from neuron_mixtral.serving.settings import ServerSettings
-
-if TYPE_CHECKING:
-    from neuron_mixtral.engine.session import Session
 
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _POLL_SECONDS = 0.1
-# Python's default lets the HTTP thread keep the GIL for 5 ms while a device waits for its step.
-_SWITCH_SECONDS = 0.0005
 # Longer than a load balancer keeps an idle connection, so that it is never ours that closes one.
 _KEEP_ALIVE_SECONDS = 75
 _LAST_WORDS_SECONDS = 1  # for clients to read what is left, once the server stops
@@ -47,18 +43,18 @@ class _Http(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) -> None:
+def serve(settings: ServerSettings, name: str, start: Callable[[OnStep], Engines]) -> None:
     """Returns after SIGTERM. /ping answers 503 from the start until the model is warm."""
     with never_blocking(sys.stdout) as out, never_blocking(sys.stderr) as err, redirect_stderr(err):
         request_log.addHandler(logging.StreamHandler(out))
         request_log.setLevel(logging.INFO)
         request_log.propagate = False
-        session = _serve(settings, name, load)
-    if not session.worker.stopped:  # Python's own exit would wait for that step
+        has_stopped = _serve(settings, name, start)
+    if not has_stopped:  # Python's own exit would wait for the step that hangs
         os._exit(1)
 
 
-def _serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) -> "Session":
+def _serve(settings: ServerSettings, name: str, start: Callable[[OnStep], Engines]) -> bool:
     service, listener = Service(settings), _listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -77,14 +73,17 @@ def _serve(settings: ServerSettings, name: str, load: Callable[[], "Session"]) -
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # nothing to drain yet
     try:
-        with closing(load()) as session:
-            _warm_up(session)
-            service.metrics.engine = session.worker.engine
-            _run(service, Model.of(session, settings, name), address)
+        engines = start(service.metrics.step_time.observe)
+        try:
+            settle(engines.prompts)
+            service.metrics.engines = engines
+            _run(service, Model.of(engines, settings, name), address)
+        finally:
+            has_stopped = engines.close()
     finally:
         http.should_exit = True
         thread.join(_LAST_WORDS_SECONDS + 2)
-    return session
+    return has_stopped
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -98,18 +97,8 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _warm_up(session: "Session") -> None:
-    list(session.run(session.requests([[0]], None, {"max_new_tokens": 2, "do_sample": True})))
-    with suppress(RequestError):  # there may be no template; if there is, it is now compiled
-        session.prompts.encode_chat([{"role": "user", "content": "Hello"}])
-    # A full collection over torch's and transformers' objects would stall every stream.
-    gc.collect()
-    gc.freeze()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-
-
 def _run(service: Service, model: Model, address: str) -> None:
-    settings, worker, stop_by = service.settings, model.worker, float("inf")
+    settings, engines, stop_by = service.settings, model.engines, float("inf")
 
     def drain(*_: Any) -> None:
         nonlocal stop_by
@@ -121,14 +110,16 @@ def _run(service: Service, model: Model, address: str) -> None:
     service.model = model
     log.info("Ready on %s", address)
 
-    is_reported = False
+    cloudwatch = CloudWatch(service.metrics, settings.cloudwatch) if settings.cloudwatch else None
+    report_at = time.monotonic() + PERIOD_SECONDS
     while time.monotonic() < stop_by and (service.open_exchanges or not service.draining):
         time.sleep(_POLL_SECONDS)
-        if worker.step_seconds > settings.step_timeout:
-            worker.abort(BackendError(f"a step has hung for over {settings.step_timeout:g} s"))
-        if worker.failure and not is_reported:
-            log.error("Unhealthy from now on: %s", worker.failure)
-            is_reported = True
+        engines.watch(_POLL_SECONDS)
+        if cloudwatch and time.monotonic() >= report_at:
+            report_at = time.monotonic() + PERIOD_SECONDS
+            request_log.info(cloudwatch.line())
+    if cloudwatch:
+        request_log.info(cloudwatch.line())
     if service.open_exchanges:
-        worker.abort(BackendError("the server shut down before this answer was finished"))
+        engines.abort(BackendError("the server shut down before this answer was finished"))
     log.info("Stopping")

@@ -1,6 +1,7 @@
 """The server's own options. Each is a flag of `serve`."""
 
 import logging
+import re
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -13,6 +14,7 @@ log = logging.getLogger(__name__)
 
 DIALECT_NAMES = "tgi", "lmi", "lmi-sse", "lmi-tgi-compat"
 DEFAULT_QUEUE = 128
+MAX_REPLICAS = 64
 _LMI_STREAMING = "asked", "always", "never"
 
 
@@ -36,7 +38,8 @@ class ServerSettings:
     step_timeout: Annotated[float, Option(help="Seconds after which a step counts as hung.")] = 120
     grace: Annotated[float, Option(help="Seconds that requests get after SIGTERM.")] = 25
     api_key: Annotated[
-        str | None, Option(help="Require this bearer token. Safer in NEURON_MIXTRAL_API_KEY.")
+        list[str] | None,
+        Option(help="Require this bearer token; may be repeated. Safer in NEURON_MIXTRAL_API_KEY."),
     ] = None
     allow_compile: Annotated[
         bool, Option("--allow-compile", help="On Neuron, compile a checkpoint before serving.")
@@ -50,6 +53,20 @@ class ServerSettings:
     lmi_streaming: Annotated[
         str, Option(help="When an LMI dialect streams: asked, always or never.")
     ] = "asked"
+    replicas: Annotated[
+        str, Option(metavar="N|auto", help="Copies of the model. auto fills the NeuronCores.")
+    ] = "1"
+    stream_deadline: Annotated[
+        float | None, Option(help="Seconds after which a stream ends with its next token.")
+    ] = None
+    metrics_key: Annotated[
+        list[str] | None,
+        Option(help="The bearer token for /metrics, in place of --api-key; may be repeated."),
+    ] = None
+    cloudwatch: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Log metrics for CloudWatch each minute, under this name."),
+    ] = None
 
     def __post_init__(self) -> None:
         validation.choice(SettingsError, "dialect", self.dialect, DIALECT_NAMES)
@@ -59,7 +76,21 @@ class ServerSettings:
         validation.number(SettingsError, "client_timeout", self.client_timeout, 0.001)
         validation.number(SettingsError, "grace", self.grace, 0)
         validation.number(SettingsError, "step_timeout", self.step_timeout, 0.001)
-        if self.deadline is not None:
-            validation.number(SettingsError, "deadline", self.deadline, 0.001)
-        if self.api_key == "":
-            raise SettingsError("api_key is empty; leave it out to serve without one")
+        for name in "deadline", "stream_deadline":
+            if (seconds := getattr(self, name)) is not None:
+                validation.number(SettingsError, name, seconds, 0.001)
+        for name in "api_key", "metrics_key":
+            if "" in (getattr(self, name) or ()):
+                raise SettingsError(f"{name} is empty; leave it out to serve without one")
+        if self.replicas not in ("auto", *map(str, range(1, MAX_REPLICAS + 1))):
+            raise SettingsError(
+                f"replicas must be auto, or from 1 to {MAX_REPLICAS}, not "
+                + validation.brief(self.replicas)
+            )
+        if self.cloudwatch is not None and not re.fullmatch(r"[!-~]{1,255}", self.cloudwatch):
+            raise SettingsError("cloudwatch must be 1 to 255 ASCII characters, with no spaces")
+
+    @property
+    def replica_count(self) -> int | None:
+        """None for as many as fit."""
+        return None if self.replicas == "auto" else int(self.replicas)

@@ -1,0 +1,73 @@
+"""A request's id, and its line in the log. A line never holds the text of a prompt or an error."""
+
+import json
+import logging
+import secrets
+import string
+import time
+from dataclasses import asdict
+from urllib.parse import quote
+
+from starlette.requests import Request
+
+from neuron_mixtral.serving.call import Tally
+from neuron_mixtral.serving.metrics import Metrics
+
+request_log = logging.getLogger("neuron_mixtral.requests")
+
+ID_HEADER = "x-request-id"
+DISCONNECTED = 499  # for the log only
+_LONGEST_ID = 128
+
+
+class Entry:
+    """Filled in as its request goes on."""
+
+    def __init__(self, http: Request) -> None:
+        self.path, self.began = http.scope["path"], time.monotonic()
+        self.inference_id = _header_text(http, "x-amzn-sagemaker-inference-id")
+        self.id = _header_text(http, ID_HEADER) or self.inference_id or secrets.token_hex(12)
+        self.status, self.is_streaming = DISCONNECTED, False
+        self.reason: str | None = None  # why it was refused, or failed
+        self.tally = Tally()
+        # Of its first answer to get a token.
+        self.queue_seconds: float | None = None
+        self.first_token_seconds: float | None = None
+
+    def seconds_until(self, limit: float | None) -> float | None:
+        """What is left of a limit on the whole request's seconds."""
+        return None if limit is None else self.began + limit - time.monotonic()
+
+    def is_past(self, limit: float | None) -> bool:
+        return limit is not None and time.monotonic() >= self.began + limit
+
+    def write(self, metrics: Metrics, dialect: str | None = None) -> None:
+        seconds = time.monotonic() - self.began
+        metrics.requests.labels(self.status).inc()
+        if self.status == 200:
+            metrics.latency.observe(seconds)
+        record = {
+            "time": round(time.time(), 3),
+            "id": self.id,
+            "path": self.path,
+            "dialect": dialect,
+            "status": self.status,
+            "stream": self.is_streaming,
+            **asdict(self.tally),
+            "seconds": round(seconds, 4),
+            "queue_seconds": _rounded(self.queue_seconds),
+            "first_token_seconds": _rounded(self.first_token_seconds),
+            "reason": "disconnected" if self.status == DISCONNECTED else self.reason,
+            "inference_id": self.inference_id,
+        }
+        request_log.info(json.dumps(record))
+
+
+def _header_text(http: Request, name: str) -> str | None:
+    """In printable ASCII, so that it is safe to send back."""
+    given = http.headers.get(name, "")[:_LONGEST_ID].encode("latin-1")
+    return quote(given, safe=string.punctuation + " ").strip() or None
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds, 4)

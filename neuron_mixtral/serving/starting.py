@@ -1,0 +1,90 @@
+"""From a source to warm engines: one in this process, or a process for each replica."""
+
+import logging
+import os
+import time
+from dataclasses import replace
+
+import torch
+
+from neuron_mixtral.backends.choice import choose_backend, name_backend
+from neuron_mixtral.core.options import Options
+from neuron_mixtral.engine.session import Session
+from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.loading import artifact
+from neuron_mixtral.loading.source import resolve
+from neuron_mixtral.serving.engines import Engines, Local, OnStep, warmed
+from neuron_mixtral.serving.replicas import shares
+from neuron_mixtral.serving.replicas.messages import Load
+from neuron_mixtral.serving.replicas.pool import Pool
+from neuron_mixtral.serving.replicas.process import Process, Receiver
+from neuron_mixtral.serving.replicas.tickets import Tickets
+from neuron_mixtral.serving.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+
+
+def start(source: str, options: Options, settings: ServerSettings, on_step: OnStep) -> Engines:
+    options = replace(options, backend=name_backend(options.backend))
+    count = settings.replica_count
+    if count == 1:
+        choose_backend(options.backend)  # a dead device is the first thing to report
+    if options.backend == "neuron" and not (artifact.is_artifact(source) or settings.allow_compile):
+        raise SettingsError(
+            f"{source} is not a compiled folder, and compiling could take an hour. Run "
+            "`neuron-mixtral compile` first, or pass --allow-compile."
+        )
+    if count != 1 and len(variables := _shares(source, options, count)) > 1:
+        return _start_pool(Load(source, options, settings.step_timeout), variables, on_step)
+    session = warmed(Session(source, options, skips_bad_adapters=True))
+    return Local(session, settings.step_timeout, on_step)
+
+
+def _shares(source: str, options: Options, count: int | None) -> list[dict[str, str]]:
+    if options.backend == "neuron":
+        is_compiled = artifact.is_artifact(source)
+        ranks = artifact.read(source).settings.tp_degree if is_compiled else options.tp_degree
+        if ranks is None:
+            raise SettingsError("--replicas needs a compiled folder, or --tp-degree")
+        cores = shares.of_cores(count, ranks, os.environ)
+        log.info("Replicas on cores %s", ", ".join(each[shares.VISIBLE] for each in cores))
+    elif count is None:
+        raise SettingsError(
+            f"--replicas auto fills NeuronCores; for the {options.backend} backend, give a number"
+        )
+    elif str(options.device or "cpu") != "cpu":
+        raise SettingsError(
+            f"--replicas cannot be combined with --device {options.device}; start a server for "
+            "each GPU"
+        )
+    else:
+        cores = [{}] * count
+    return [each | shares.of_threads(len(cores), torch.get_num_threads()) for each in cores]
+
+
+def _start_pool(load: Load, variables: list[dict[str, str]], on_step: OnStep) -> Pool:
+    # Only configs are read here, and most faults show before any process starts.
+    source = resolve(load.source, load.options, load.options.backend, skips_bad_adapters=True)
+    source.adapters.leave_values_unread()
+    common = {name: value for name, value in os.environ.items() if name != shares.COUNT}
+    common["TTY_COMPATIBLE"] = "0"  # several progress bars would garble a terminal
+
+    def launch(index: int, receive: Receiver) -> Process:
+        return Process(index, load, common | variables[index], receive)
+
+    pool = Pool(len(variables), launch, load.step_timeout, on_step)
+    try:
+        pool.watch(0)
+        tokenizer = source.tokenizer()
+        while not pool.is_warm():
+            time.sleep(_POLL_SECONDS)
+            pool.watch(_POLL_SECONDS)
+    except BaseException:
+        pool.close()
+        raise
+    assert pool.ready
+    prompts = replace(pool.ready.prompts, tokenizer=tokenizer, adapters=source.adapters)
+    pool.prompts = Tickets.like(prompts, pool.ready.page_size)
+    return pool

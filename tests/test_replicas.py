@@ -1,0 +1,132 @@
+"""Real replicas behind a real server. They are slow to start, so the tests share them, in order."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.adapters import random_adapter
+from tests.servers import LocalServer, Server, begin_request, events, wait_until
+
+SHAPE = {"batch_size": 2, "max_length": 1_000_000, "sliding_window": 64, "page_size": 4}
+ENDLESS = {"prompt": [5], "max_tokens": 900_000, "temperature": 0, "ignore_eos": True}
+HI = [{"role": "user", "content": "Hi"}]
+TOOL = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"const": 1}}}}
+
+
+@pytest.fixture(scope="module")
+def adapter(talker, tmp_path_factory):
+    return random_adapter(talker, tmp_path_factory.mktemp("adapter"))
+
+
+@pytest.fixture(scope="module")
+def server(talker, adapter):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SHAPE.items()]
+    flags += ["--backend=torch", "--dtype=float32", "--max-reply-bytes=4000000"]
+    variables = {
+        "NEURON_MIXTRAL_REPLICAS": 2,
+        "NEURON_MIXTRAL_ADAPTERS": f"sql={adapter.path}\n  bad={adapter.path}/none",
+    }
+    with Server(talker.path, *flags, **variables) as running:
+        assert len(running.replica_pids()) == 2  # it was not ready before both were
+        yield running
+
+
+def test_every_feature_answers_as_one_engine_does(server, talker, adapter):
+    short = {"max_tokens": 6, "seed": 1}
+    tools = {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"}
+    bodies = [
+        short | {"prompt": ["a", "b c"], "n": 3, "stop": ["e"], "logit_bias": {"9": 4}},
+        short | {"prompt": "One, two", "echo": True, "logprobs": 2},
+        short | {"prompt": "a", "regex": "[0-9]{3}"},
+        short | {"prompt": "a", "regex": "("},
+        short | {"messages": HI, "max_tokens": 200} | tools,
+    ]
+
+    def gist(reply):
+        found = json.loads(reply.text, parse_float=lambda text: round(float(text), 2))
+        for choice in found.get("choices", ()):
+            for call in choice.get("message", {}).get("tool_calls") or ():
+                del call["id"]
+        return reply.status_code, found.get("choices") or found
+
+    with talker.load(**SHAPE) as model, LocalServer(model) as alone:
+        expected = [gist(alone.invoke(body)) for body in bodies]
+        assert [status for status, _ in expected] == [200, 200, 200, 400, 200]
+        assert [gist(server.invoke(body)) for body in bodies] == expected
+
+    def details(**parameters):
+        parameters |= {"max_new_tokens": 6, "details": True}
+        reply = server.invoke({"inputs": "Hello", "parameters": parameters}, "/generate").json()
+        return reply.get("details", reply)
+
+    drawn = details(do_sample=True)
+    assert details(do_sample=True, seed=drawn["seed"])["tokens"] == drawn["tokens"]
+    tuned = [token["id"] for token in details(adapter_id="sql")["tokens"]]
+    assert tuned == adapter.greedy([1, 22557], 6) != talker.greedy([1, 22557], 6)
+    assert "adapter bad cannot be used" in details(adapter_id="bad")["error"]
+
+
+def test_a_prefix_is_found_again_unless_its_salt_differs(server):
+    def cached(salt):
+        body = {"prompt": list(range(100, 117)), "max_tokens": 1, "cache_salt": salt}
+        return server.invoke(body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(salt) for salt in "aaabbb"] == [0, 16, 16, 0, 16, 16]
+
+
+def test_a_client_that_leaves_or_asks_too_much_frees_its_replica(server):
+    with begin_request(server.url, ENDLESS | {"n": 4}):
+        wait_until(lambda: server.metric("num_requests_running") == server.metric("slots") == 4)
+    server.wait_until_idle()
+    assert server.invoke(ENDLESS | {"logprobs": 20}).status_code == 413
+    server.wait_until_idle()
+    assert server.metric("pages_in_use") == server.metric("replica_requests") == 0
+    assert server.metric("step_time_seconds_count") >= server.metric("steps_total") - 4 > 0
+
+
+def test_a_killed_replica_hands_over_what_waits_and_comes_back(server, talker):
+    pids = server.replica_pids()
+    for pid in pids.values():  # so that neither starts its request
+        os.kill(pid, signal.SIGSTOP)
+    with ThreadPoolExecutor(2) as pool:
+        body = {"inputs": "Hello", "parameters": {"max_new_tokens": 4, "details": True}}
+        waiting = [pool.submit(server.invoke, body, "/generate") for _ in range(2)]
+        wait_until(lambda: server.metric("replica_requests", replica=0) == 1)
+        wait_until(lambda: server.metric("replica_requests", replica=1) == 1)
+        steps = server.metric("steps_total")
+        os.kill(pids[0], signal.SIGKILL)
+        wait_until(lambda: server.metric("replica_requests", replica=1) == 2)
+        assert server.http.get("/ping").status_code == 200
+        assert (server.metric("replica_up"), server.metric("steps_total")) == (1, steps)
+        os.kill(pids[1], signal.SIGCONT)
+        for reply in waiting:
+            ids = [token["id"] for token in reply.result().json()["details"]["tokens"]]
+            assert ids == talker.greedy([1, 22557], 4)
+
+    wait_until(lambda: server.metric("replica_up") == 2)
+    assert server.metric("replica_restarts_total", replica=0) == 1
+    with server.http.stream("POST", "/", json=ENDLESS | {"stream": True, "n": 2}) as reply:
+        wait_until(lambda: server.metric("num_requests_running") == 2)
+        os.kill(pids[1], signal.SIGKILL)
+        error = events(reply.read())[-1]["error"]["message"]
+    assert error.startswith("replica 1 failed: its process")
+
+
+def test_no_replica_outlives_a_killed_server_even_if_frozen(server):
+    well = psutil.Process(server.replica_pids()[0])
+    children = psutil.Process(server.process.pid).children()
+    well.suspend()
+    server.process.kill()
+
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert well in children
+    wait_until(lambda: all(map(is_gone, children)))
