@@ -75,6 +75,7 @@ class Rig:
             self.pool.watch(1)
             if self.fakes[index] is not old:
                 return seconds
+        return None
 
 
 def test_requests_go_to_the_least_loaded():

@@ -2,12 +2,15 @@
 
 import json
 import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
 from neuron_mixtral.cli import serve
 from neuron_mixtral.errors import SettingsError
+from neuron_mixtral.serving import request_log
 from neuron_mixtral.serving.cloudwatch import CloudWatch
 from tests import commands
 from tests.servers import LocalServer, begin_request, events, wait_until
@@ -125,17 +128,23 @@ def test_repeated_flags_and_their_variables(mixtral, monkeypatch):
             serve.check_environment({f"NEURON_MIXTRAL_{name}": "x"}, compiled)
 
 
-def test_a_stream_ends_at_its_deadline(model, line_of):
-    with LocalServer(model, stream_deadline=1) as server:
-        assert server.invoke(SHORT).status_code == 200
-        reply = server.invoke(ENDLESS | {"stream": True})
+def test_a_stream_ends_at_its_deadline(model, line_of, monkeypatch):
+    stream = ENDLESS | {"stream": True}
+    with LocalServer(model, stream_deadline=9999) as server, ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(server.invoke, stream)
+        wait_until(lambda: server.metric("generation_tokens_total") > 3)
+        with monkeypatch.context() as patch:
+            later = mock.Mock(monotonic=lambda: time.monotonic() + 9999, time=time.time)
+            patch.setattr(request_log, "time", later)
+            reply = coming.result()
         assert events(reply.content)[-1]["choices"][0]["finish_reason"] == "length"
         assert reply.text.endswith("[DONE]\n\n") and line_of(reply)["cut_short"]
         server.wait_until_idle()
 
+    with LocalServer(model, stream_deadline=0.05) as server:
         with begin_request(server.url, ENDLESS):  # not a stream, so it keeps the only seat
             wait_until(lambda: server.metric("num_requests_running"))
-            reply = server.invoke(ENDLESS | {"stream": True})
+            reply = server.invoke(stream)
         assert events(reply.content)[-1]["error"]["code"] == 429
         line = line_of(reply)
         assert (line["reason"], line["first_token_seconds"]) == ("deadline", None)

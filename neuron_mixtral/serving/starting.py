@@ -84,7 +84,9 @@ def _start_pool(load: Load, variables: list[dict[str, str]], on_step: OnStep) ->
     except BaseException:
         pool.close()
         raise
-    assert pool.ready
-    prompts = replace(pool.ready.prompts, tokenizer=tokenizer, adapters=source.adapters)
-    pool.prompts = Tickets.like(prompts, pool.ready.page_size)
+    ready = pool.ready
+    assert ready
+    pool.prompts = Tickets(
+        **ready.limits, tokenizer=tokenizer, adapters=source.adapters, page_size=ready.page_size
+    )
     return pool

@@ -5,14 +5,13 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from neuron_mixtral.engine.request import Event, Request, ends_request
 from neuron_mixtral.engine.session import Session
 from neuron_mixtral.errors import BackendError, NeuronMixtralError
-from neuron_mixtral.loading.adapters import Adapters
 from neuron_mixtral.serving.engines import Local, settle, warmed
 from neuron_mixtral.serving.replicas import messages
 from neuron_mixtral.serving.replicas.messages import Order
@@ -46,9 +45,10 @@ class Child:
         self._local = local = Local(session, load.step_timeout, self._report_step)
         self._stats, engine.on_start = engine.stats, self._report_start
         settle(local.prompts)
-        bare = replace(local.prompts, tokenizer=None, adapters=Adapters())
+        plain = {each.name for each in fields(local.prompts)} - {"tokenizer", "adapters"}
+        limits = {name: getattr(local.prompts, name) for name in plain}
         page_size = session.layout.settings.page_size
-        self._send(messages.Ready(bare, local.slots, page_size, self._stats()))
+        self._send(messages.Ready(limits, local.slots, page_size, self._stats()))
 
         while not self._stopping.wait(_BEAT_SECONDS):
             local.watch(_BEAT_SECONDS)

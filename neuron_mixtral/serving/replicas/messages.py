@@ -6,7 +6,6 @@ from neuron_mixtral.core.options import Options
 from neuron_mixtral.errors import NeuronMixtralError
 
 if TYPE_CHECKING:
-    from neuron_mixtral.engine.prompts import Prompts
     from neuron_mixtral.engine.request import Event
 
 
@@ -42,7 +41,7 @@ class Stop(NamedTuple):
 class Ready(NamedTuple):
     """The first message from a replica that has loaded and is warm."""
 
-    prompts: "Prompts"  # without its tokenizer and adapters
+    limits: dict[str, Any]  # the fields of its `Prompts`, less the tokenizer and the adapters
     slots: int
     page_size: int
     stats: dict[str, int]

@@ -1,7 +1,7 @@
 """Requests as the server holds them while a replica runs them."""
 
 import itertools
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from neuron_mixtral.engine.prompts import Prompts
@@ -27,11 +27,6 @@ class Tickets(Prompts):
     """Checks a request as a replica will, so that a bad one is refused before its reply begins."""
 
     page_size: int = 1
-
-    @staticmethod
-    def like(prompts: Prompts, page_size: int) -> "Tickets":
-        same = {each.name: getattr(prompts, each.name) for each in fields(prompts)}
-        return Tickets(**same, page_size=page_size)
 
     def request(self, *arguments: Any, **keywords: Any) -> Ticket:
         checked = super().request(*arguments, **keywords)
