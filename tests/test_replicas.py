@@ -35,7 +35,13 @@ def server(talker, adapter):
         yield running
 
 
-def test_every_feature_answers_as_one_engine_does(server, talker, adapter):
+def details(server, **parameters):
+    parameters |= {"max_new_tokens": 6, "details": True}
+    reply = server.invoke({"inputs": "Hello", "parameters": parameters}, "/generate").json()
+    return reply.get("details", reply)
+
+
+def test_every_feature_answers_as_one_engine_does(server, talker):
     short = {"max_tokens": 6, "seed": 1}
     tools = {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"}
     bodies = [
@@ -58,16 +64,14 @@ def test_every_feature_answers_as_one_engine_does(server, talker, adapter):
         assert [status for status, _ in expected] == [200, 200, 200, 400, 200]
         assert [gist(server.invoke(body)) for body in bodies] == expected
 
-    def details(**parameters):
-        parameters |= {"max_new_tokens": 6, "details": True}
-        reply = server.invoke({"inputs": "Hello", "parameters": parameters}, "/generate").json()
-        return reply.get("details", reply)
+    drawn = details(server, do_sample=True)
+    assert details(server, do_sample=True, seed=drawn["seed"])["tokens"] == drawn["tokens"]
 
-    drawn = details(do_sample=True)
-    assert details(do_sample=True, seed=drawn["seed"])["tokens"] == drawn["tokens"]
-    tuned = [token["id"] for token in details(adapter_id="sql")["tokens"]]
+
+def test_an_adapter_travels_by_its_name(server, talker, adapter):
+    tuned = [token["id"] for token in details(server, adapter_id="sql")["tokens"]]
     assert tuned == adapter.greedy([1, 22557], 6) != talker.greedy([1, 22557], 6)
-    assert "adapter bad cannot be used" in details(adapter_id="bad")["error"]
+    assert "adapter bad cannot be used" in details(server, adapter_id="bad")["error"]
 
 
 def test_a_prefix_is_found_again_unless_its_salt_differs(server):
@@ -82,7 +86,8 @@ def test_a_client_that_leaves_or_asks_too_much_frees_its_replica(server):
     with begin_request(server.url, ENDLESS | {"n": 4}):
         wait_until(lambda: server.metric("num_requests_running") == server.metric("slots") == 4)
     server.wait_until_idle()
-    assert server.invoke(ENDLESS | {"logprobs": 20}).status_code == 413
+    nearly_full = {"prompt": [5] * 1900, "echo": True, "logprobs": 20}  # 3,990,000 bytes of scores
+    assert server.invoke(ENDLESS | nearly_full).status_code == 413
     server.wait_until_idle()
     assert server.metric("pages_in_use") == server.metric("replica_requests") == 0
     assert server.metric("step_time_seconds_count") >= server.metric("steps_total") - 4 > 0
@@ -93,8 +98,7 @@ def test_a_killed_replica_hands_over_what_waits_and_comes_back(server, talker):
     for pid in pids.values():  # so that neither starts its request
         os.kill(pid, signal.SIGSTOP)
     with ThreadPoolExecutor(2) as pool:
-        body = {"inputs": "Hello", "parameters": {"max_new_tokens": 4, "details": True}}
-        waiting = [pool.submit(server.invoke, body, "/generate") for _ in range(2)]
+        waiting = [pool.submit(details, server) for _ in range(2)]
         wait_until(lambda: server.metric("replica_requests", replica=0) == 1)
         wait_until(lambda: server.metric("replica_requests", replica=1) == 1)
         steps = server.metric("steps_total")
@@ -104,8 +108,8 @@ def test_a_killed_replica_hands_over_what_waits_and_comes_back(server, talker):
         assert (server.metric("replica_up"), server.metric("steps_total")) == (1, steps)
         os.kill(pids[1], signal.SIGCONT)
         for reply in waiting:
-            ids = [token["id"] for token in reply.result().json()["details"]["tokens"]]
-            assert ids == talker.greedy([1, 22557], 4)
+            ids = [token["id"] for token in reply.result()["tokens"]]
+            assert ids == talker.greedy([1, 22557], 6)
 
     wait_until(lambda: server.metric("replica_up") == 2)
     assert server.metric("replica_restarts_total", replica=0) == 1
