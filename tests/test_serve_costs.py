@@ -152,7 +152,7 @@ def test_a_wide_reply_is_written_off_the_loop_and_in_parts(server, monkeypatch):
 def test_millions_of_values_are_refused_unparsed_and_not_kept(server, item, count, message):
     body = b'{"prompt": [' + item * count + b"0]}"
     with traced() as memory, begin_request(server.url, body) as connection:
-        assert message in connection.makefile("rb").read(connection.recv(1) and 200).decode()
+        assert message in connection.makefile("rb").read(connection.recv(1) and 240).decode()
         server.wait_until_idle()
         assert memory()[1] < 4 * len(body)
         wait_until(lambda: memory()[0] < len(body) / 4, 10)
