@@ -91,8 +91,8 @@ class Metrics:
         for family, table in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
             for name, (stat, meaning) in table.items():
                 yield family(PREFIX + name, meaning, sum(each.stats[stat] for each in statuses))
-        for name, (family, field, meaning) in _BY_REPLICA.items():
-            labelled = family(PREFIX + name, meaning, labels=["replica"])
+        for name, (kind, field, meaning) in _BY_REPLICA.items():
+            labelled = kind(PREFIX + name, meaning, labels=["replica"])
             for index, status in enumerate(statuses):
                 labelled.add_metric([str(index)], int(getattr(status, field)))
             yield labelled
