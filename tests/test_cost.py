@@ -85,14 +85,6 @@ def test_whole_slots_copy_nothing():
     assert cost.memory_bytes_at_most < 1.001 * cost.memory_bytes
 
 
-def unbatched(work):
-    found = Counter()
-    for each, count in work.products.items():
-        own = {name: getattr(each, name) / each.batch for name in ("stored_bytes", "unpacked")}
-        found[each._replace(batch=1, **own)] += count * each.batch
-    return found, work.collectives
-
-
 @pytest.mark.parametrize(
     ("layout", "bucket"),
     [

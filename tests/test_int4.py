@@ -19,7 +19,6 @@ from neuron_mixtral.planning.graph_costs import step_cost
 from neuron_mixtral.planning.price import expert_method, step_work
 from neuron_mixtral.verify.model_checks import check_checkpoint
 from tests import commands, models
-from tests.test_cost import unbatched
 from tests.gguf_files import through_gguf
 from tests.test_cost import unbatched
 from tests.test_parity import assert_parity

@@ -51,7 +51,7 @@ class Wishes:
         for name in self.environment:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,1023}", name):
                 raise SettingsError(f"--env {name!r}: SageMaker takes only plain names")
-            if name == f"{OWN_PREFIX}API_KEY":
+            if name in (f"{OWN_PREFIX}API_KEY", f"{OWN_PREFIX}METRICS_KEY"):
                 raise SettingsError("SageMaker strips the Authorization header; use IAM, not a key")
             if name in FLAGS:
                 raise SettingsError(f"--env {name}: use {FLAGS[name]}, which sets it")
