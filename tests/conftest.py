@@ -51,6 +51,26 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These run first, in this order: a trained model while both processes are still small, and the
+# longest files early, so that the two end together.
+FIRST = "trained", "parity", "pages", "adapters", "serve_operation", "verify", "scripts", "device"
+# `-m quick`: these take about a minute together.
+QUICK = {"batching", "experts", "chat", "stops", "reasoning", "structured", "checkpoints"}
+QUICK |= {"bad_input", "published", "replica_pool", "serve_clients", "serve_on_call", "text_files"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    def subject(item):
+        return item.path.stem.removeprefix("test_")
+
+    items.sort(
+        key=lambda item: FIRST.index(subject(item)) if subject(item) in FIRST else len(FIRST)
+    )
+    for item in items:
+        if subject(item) in QUICK and not item.get_closest_marker("slow"):
+            item.add_marker("quick")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):

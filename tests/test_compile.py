@@ -74,7 +74,7 @@ def test_compiling_needs_no_weights(compile_, mixtral, tmp_path):
     assert shapes == [(3, 1, 96, 96), (3, 1, 288, 288), (3, 16, 32, 96), (3, 16, 96, 288)]
     assert len(record["graphs"]) == 4
     assert steps[0]["tensors"].keys() == {*steps[0]["inputs"], *steps[0]["outputs"]}
-    assert steps[0]["tensors"]["logits"] == {"shape": [3, 211], "dtype": "float32"}
+    assert steps[0]["tensors"]["logprobs"] == {"shape": [3], "dtype": "float32"}
     assert (manifest["target"], manifest["compiler_version"]) == ("inf2", "0.0.stand-in")
 
 
