@@ -59,7 +59,7 @@ def run(_: Namespace) -> dict[str, Any]:
                 f"{accepted} of {drafted} drafts accepted"
             )
             for rows in 1, 16, 128:
-                gain = _modelled(texts, rows, 0) / _modelled(texts, rows, DRAFTS)
+                gain = _modelled(texts, rows, DRAFTS) / _modelled(texts, rows, 0)
                 figures[name][f"modelled, {rows} rows"] = gain
                 print(f"  8x7B at {rows} rows: {gain:.2f}x, modelled", flush=True)
     return figures
@@ -77,19 +77,15 @@ def _timed(model: NeuronMixtral, prompt: str) -> tuple[Completion, float]:
 
 
 class _Reciting:
-    """A runner that knows each request's text, and adds up the price of its decoding steps."""
+    """A runner that knows each request's text."""
 
     overlaps, draws = False, False
 
-    def __init__(self, texts: list[Completion], prices: dict) -> None:
-        self._prompts = [len(each.prompt_token_ids) for each in texts]
+    def __init__(self, texts: list[Completion]) -> None:
         self._texts = [each.prompt_token_ids + each.token_ids for each in texts]
-        self._prices, self.seconds = prices, 0.0
 
     def launch(self, step: Step) -> Callable[[], list[Sampled]]:
-        self._rows = step.rows
-        if all(row.start >= self._prompts[row.id] for row in step.rows):
-            self.seconds += self._prices[step.bucket] + ROUND_SECONDS * bool(step.prompts)
+        self.step, self._rows = step, step.rows
         return lambda: [Sampled(0, 0.0)] * len(step.rows)
 
     def pick(self, queries: list[Query]) -> Callable[[], list[Sampled]]:
@@ -98,10 +94,8 @@ class _Reciting:
 
 
 def _modelled(texts: list[Completion], rows: int, drafts: int) -> float:
-    """The expected seconds of decoding, on the graphs that `compile` would choose.
-
-    Every answer is cut to the shortest, so that a batch stays full.
-    """
+    """Expected tokens a second in the steps where every row decodes, on the graphs that `compile`
+    would choose. A server refills its batch, so the steps after a row has ended do not count."""
     count = min(len(each.token_ids) for each in texts)
     texts = texts * max(1, rows // len(texts))
     traffic = Traffic(Lengths(len(each.prompt_token_ids), count) for each in texts)
@@ -110,9 +104,14 @@ def _modelled(texts: list[Completion], rows: int, drafts: int) -> float:
     settings, prices = design.layout.settings, design.expected
     scheduler = Scheduler(Static(), PagePool(settings, None), settings, prices)
     speculation = Speculation(drafts, GraphPrices(prices), settings.page_size) if drafts else None
-    engine = Engine(runner := _Reciting(texts, prices), scheduler, 1, speculation)
+    engine = Engine(runner := _Reciting(texts), scheduler, 1, speculation)
     for index, each in enumerate(texts):
         submit(engine, each.prompt_token_ids, count, cache_salt=str(index))
+    tokens = seconds = 0.0
     while engine.busy:
-        engine.step()
-    return runner.seconds
+        is_decoding = sum(each.num_generated > 0 for each in scheduler.running) == rows
+        events, step = engine.step(), runner.step
+        if is_decoding:
+            tokens += len(events)
+            seconds += prices[step.bucket] + ROUND_SECONDS * bool(step.prompts)
+    return tokens / seconds

@@ -119,8 +119,14 @@ def test_scoring_never_holds_a_prompts_logits_whole(talker):
 
 
 def test_only_more_than_20_alternatives_read_logits_back(mixtral, monkeypatch):
-    read, rows = SimDevice.read_row, []
-    monkeypatch.setattr(SimDevice, "read_row", lambda *a: rows.append(a[1]) or read(*a))
+    execute, rows = SimDevice.execute, []
+
+    def watched(device, graph, feeds, fetches):
+        rows.extend(name for name in fetches if name.startswith("logits"))
+        return execute(device, graph, feeds, fetches)
+
+    monkeypatch.setattr(SimDevice, "execute", watched)
+    monkeypatch.delattr(SimDevice, "read_row")
     settings = {"max_new_tokens": 5, "min_new_tokens": 5, "stop_token_ids": [9], "seed": 1}
     settings |= {"frequency_penalty": 1, "repetition_penalty": 1.2, "logit_bias": {4: 2}}
     settings |= {"typical_p": 0.9, "prompt_logprobs": True}
@@ -130,7 +136,7 @@ def test_only_more_than_20_alternatives_read_logits_back(mixtral, monkeypatch):
         assert not rows
         params = SamplingParams(top_logprobs=21, **settings)
         [many] = constrained(model, [[5, 6]], params, [Alternating()])
-    assert len(rows) == 6 and few.token_ids == many.token_ids
+    assert len(rows) == 5 and few.token_ids == many.token_ids
     expected = mixtral.logits([5, 6, *few.token_ids])[1:-1].topk(21).indices
     assert [list(top) for top in many.top_logprobs] == expected.tolist()
     assert [list(top) for top in few.top_logprobs] == expected[:, :20].tolist()

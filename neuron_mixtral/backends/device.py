@@ -1,11 +1,20 @@
 """The thin layer in which `neuron` and `sim` differ."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from neuron_mixtral.core.graph import Graph, TensorSpec
+
+
+class Call(NamedTuple):
+    """One run of a graph."""
+
+    graph: str
+    feeds: Mapping[str, np.ndarray]
+    fetches: Mapping[str, int]  # so many rows of each of these buffers
+    rows: Sequence[tuple[str, int, np.ndarray]] = ()  # to write first: a buffer, an index, the row
 
 
 class Device(Protocol):
@@ -40,6 +49,11 @@ class Device(Protocol):
     ) -> Callable[[], list[np.ndarray]]:
         """Write `feeds` to every rank and start a graph. The result waits for it to end, and
         gives rank 0's copy of the buffers in `fetches`, as often as it is called."""
+        ...
+
+    def follow(self, calls: Sequence[Call]) -> Callable[[], list[list[np.ndarray]]]:
+        """Run these straight after any graph that is running, with no turn for the caller between.
+        The result waits for them all, and gives each one's fetches."""
         ...
 
     def read_row(self, buffer: str, row: int) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from neuron_mixtral.backends import host_sampling
-from neuron_mixtral.backends.device import Device
-from neuron_mixtral.backends.pick_program import FEEDS, FETCHES, Floats, Integers
+from neuron_mixtral.backends.device import Call, Device
+from neuron_mixtral.backends.pick_program import ALTERNATIVES, FEEDS, FETCHES, Floats, Integers
 from neuron_mixtral.backends.weights import numpy_dtype
 from neuron_mixtral.core.graph import Graph
 from neuron_mixtral.core.history import History
@@ -45,15 +45,6 @@ class HostPicker:
         return [step.logits(each.row) for each in queries]
 
 
-class _Batch(NamedTuple):
-    """One run of a pick graph."""
-
-    graph: Graph
-    queries: list[Query]
-    feeds: list[np.ndarray]
-    writes: list[tuple[str, int, np.ndarray]]  # seats to fill first, while the device is idle
-
-
 class DevicePicker:
     """Each `History` has a seat in the device's tables, and then costs one entry a step."""
 
@@ -65,73 +56,68 @@ class DevicePicker:
         self._seats: OrderedDict[int, tuple[int, int]] = OrderedDict()
 
     def warm_up(self) -> None:
-        for graph in self._graphs.values():
-            self._run(self._batch(graph, [], []))
+        self._device.follow([self._call(graph, [], [], False) for graph in self._graphs.values()])()
 
     def prepare(self, step: Ran, queries: list[Query]) -> Callable[[], list[Sampled]]:
-        batches = self._batches(step, queries)
-        return lambda: [sampled for batch in batches for sampled in self._run(batch)]
+        reads_logits = any(query.alternatives > ALTERNATIVES for query in queries)
+        wait = self._start(step, queries, reads_logits)
+        return lambda: [_answer(query, *row) for query, row in zip(queries, wait(), strict=True)]
 
     def logits(self, step: Ran, queries: list[Query]) -> list[np.ndarray]:
-        found = []
-        for batch in self._batches(step, queries):
-            found += [self._logits(batch, row) for row in range(len(self._run(batch)))]
-        return found
+        return [logits for *_, logits in self._start(step, queries, True)()] if queries else []
 
-    def _batches(self, step: Ran, queries: list[Query]) -> list[_Batch]:
-        most, batches = max(self._graphs), []
+    def _start(
+        self, step: Ran, queries: list[Query], reads_logits: bool
+    ) -> Callable[[], list[Any]]:
+        """The result gives each query's row of every fetch."""
+        most, calls = max(self._graphs), []
         for start in range(0, len(queries), most):
             part = queries[start : start + most]
             graph = next(graph for rows, graph in self._graphs.items() if rows >= len(part))
-            batches.append(self._batch(graph, part, [step.hidden_place(each) for each in part]))
-        return batches
+            calls.append(self._call(graph, part, [*map(step.hidden_place, part)], reads_logits))
+        wait = self._device.follow(calls)
+        return lambda: [
+            row
+            for tokens, logprobs, *logits in wait()
+            for row in zip(tokens.tolist(), logprobs.tolist(), *logits, strict=True)
+        ]
 
-    def _batch(self, graph: Graph, queries: list[Query], places: list[int]) -> _Batch:
+    def _call(
+        self, graph: Graph, queries: list[Query], places: list[int], reads_logits: bool
+    ) -> Call:
         integers, floats = (np.empty(graph.specs[n].shape, graph.specs[n].dtype) for n in FEEDS)
         head, masks = np.split(integers, [len(Integers._fields)], axis=1)
         head[:], masks[:] = Integers(0, self._no_seat, -1, -1), 0xFFFF
         floats[:] = *Floats(0, 1, 1), *Draw()
-        batch = _Batch(graph, queries, [integers, floats], [])
+        rows: list[tuple[str, int, np.ndarray]] = []
         for row, (query, place) in enumerate(zip(queries, places, strict=True)):
             seat, latest, offset, penalty = self._no_seat, -1, 0.0, 1.0
             if history := query.history:
-                seat, latest = self._seat(history, batch), history.latest
+                seat, latest = self._seat(history, rows), history.latest
                 offset, penalty = history.offsets[latest], history.params.repetition_penalty
             head[row] = Integers(place, seat, latest, -1 if query.given is None else query.given)
             floats[row] = *Floats(offset, penalty, query.typical_p), *query.draw
             if query.allowed is not None:
                 masks[row] = query.allowed.view(np.uint16)
-        return batch
+        buffers, fetched = self._buffers[graph.name], [*FETCHES, *["logits"] * reads_logits]
+        feeds = {buffers[name]: each for name, each in zip(FEEDS, (integers, floats), strict=True)}
+        return Call(graph.name, feeds, {buffers[name]: len(queries) or 1 for name in fetched}, rows)
 
-    def _seat(self, history: History, batch: _Batch) -> int:
-        """A seat that lacks no more than the latest token, which the graph adds."""
+    def _seat(self, history: History, rows: list[tuple[str, int, np.ndarray]]) -> int:
+        """A seat that lacks no more than the latest token, which the graph adds. If it lacks more,
+        what to write is added to `rows`."""
         seat, length = self._seats.pop(history.serial, (len(self._seats), -2))
         if seat == self._no_seat:
             seat, _ = self._seats.popitem(last=False)[1]
         if history.length - length > 1:
             for name, row in ("seen", history.seen), ("offsets", history.offsets):
-                batch.writes.append((name, seat, row.astype(numpy_dtype(self._tables[name]))))
+                rows.append((name, seat, row.astype(numpy_dtype(self._tables[name]))))
         self._seats[history.serial] = seat, history.length
         return seat
 
-    def _logits(self, batch: _Batch, row: int) -> np.ndarray:
-        return self._device.read_row(self._buffers[batch.graph.name]["logits"], row)
 
-    def _run(self, batch: _Batch) -> list[Sampled]:
-        graph, queries, feeds, writes = batch
-        for name, seat, entries in writes:
-            self._device.write_parts(name, [seat], lambda _: entries[None])  # noqa: B023 (used at once)
-        buffers = self._buffers[graph.name]
-        named = {buffers[name]: array for name, array in zip(FEEDS, feeds, strict=True)}
-        wait = self._device.execute(graph.name, named, [buffers[name] for name in FETCHES])
-        tokens, logprobs = (array[: len(queries)].tolist() for array in wait())
-        found = []
-        for row, query in enumerate(queries):
-            (token, *best), (logprob, *theirs) = tokens[row], logprobs[row]
-            if (count := query.alternatives) > len(best):
-                logits = self._logits(batch, row)
-                found.append(host_sampling.answer(query._replace(given=token), logits))
-            else:
-                alternatives = dict(zip(best[:count], theirs, strict=False)) if count else None
-                found.append(Sampled(token, logprob, alternatives))
-        return found
+def _answer(query: Query, tokens: list[int], logprobs: list[float], *logits: np.ndarray) -> Sampled:
+    if (count := query.alternatives) > ALTERNATIVES:
+        return host_sampling.answer(query._replace(given=tokens[0]), *logits)
+    alternatives = dict(zip(tokens[1 : 1 + count], logprobs[1:], strict=False)) if count else None
+    return Sampled(tokens[0], logprobs[0], alternatives)

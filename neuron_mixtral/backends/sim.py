@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuron_mixtral.backends.device import Call
 from neuron_mixtral.backends.weights import numpy_dtype
 from neuron_mixtral.compile.indices import IndexLimit, expose_indices
 from neuron_mixtral.core.graph import Graph, TensorSpec
@@ -111,6 +112,15 @@ class SimDevice:
                 )
         fetched = [self._first_rank(buffer).copy() for buffer in fetches]
         return lambda: fetched
+
+    def follow(self, calls: Sequence[Call]) -> Callable[[], list[list[np.ndarray]]]:
+        results = []
+        for graph, feeds, fetches, rows in calls:
+            for buffer, index, row in rows:
+                self.write_parts(buffer, [index], lambda _: row[None])  # noqa: B023 (used at once)
+            arrays = self.execute(graph, feeds, list(fetches))()
+            results.append([each[:n] for each, n in zip(arrays, fetches.values(), strict=True)])
+        return lambda: results
 
     def read_row(self, buffer: str, row: int) -> np.ndarray:
         return self._first_rank(buffer)[row].copy()

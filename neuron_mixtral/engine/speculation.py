@@ -67,7 +67,7 @@ class Speculation:
         self._most, self._prices, self._page_size, self._drafter = most, prices, page_size, drafter
         self._guesses: WeakKeyDictionary[Sequence, _Guess] = WeakKeyDictionary()
         # How often a draft with each evidence has been right of late. They start from a guess.
-        self.rates = [evidence / (evidence + 3) for evidence in range(_MOST_EVIDENCE + 1)]
+        self.rates = [n * n / (n * n + 16) for n in range(_MOST_EVIDENCE + 1)]
 
     def add_drafts(self, plan: Plan) -> Plan:
         """For a plan that only decodes. It comes back as it is, unless drafts would pay."""

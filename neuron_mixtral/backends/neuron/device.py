@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuron_mixtral.backends.device import Call
 from neuron_mixtral.backends.neuron import libnrt
 from neuron_mixtral.backends.neuron.libnrt import Handle
 from neuron_mixtral.backends.neuron.rank_threads import Job, RankThreads, Round
@@ -55,12 +56,19 @@ class _Turn:
 
     lock = threading.Lock()
     round: Round | None = None
+    threads: RankThreads | None = None  # of the model that it is for
 
 
 class _Loaded(NamedTuple):
     model: Handle
     inputs: Handle  # tensor sets, built once
     outputs: Handle
+
+
+class _Transfer(NamedTuple):
+    buffer: str
+    arguments: tuple[int, int, int]  # the host's address, the offset in the buffer, the size
+    array: np.ndarray  # kept alive for as long as a rank may use its address
 
 
 class NeuronDevice:
@@ -146,31 +154,50 @@ class NeuronDevice:
     def execute(
         self, graph: str, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]
     ) -> Callable[[], list[np.ndarray]]:
-        lib, round_ = self._lib, self._threads.new_round()
-        arrays = {buffer: self._checked(buffer, array) for buffer, array in feeds.items()}
-        results = [np.empty(self._specs[b].shape, numpy_dtype(self._specs[b])) for b in fetches]
-        # Each entry keeps its array alive for as long as a rank may use the address.
-        writes = [(buffer, array.ctypes.data, array) for buffer, array in arrays.items()]
-        reads = [(b, array.ctypes.data, array) for b, array in zip(fetches, results, strict=True)]
-
-        def job(rank: int) -> None:
-            tensors, loaded = self._tensors[rank], self._graphs[rank][graph]
-            for buffer, address, array in writes:
-                lib.nrt_tensor_write(tensors[buffer], address, 0, array.nbytes)
-            round_.enter()
-            lib.nrt_execute(*loaded)
-            if rank == 0:
-                for buffer, address, array in reads:
-                    lib.nrt_tensor_read(tensors[buffer], address, 0, array.nbytes)
-
-        def wait() -> list[np.ndarray]:
-            round_.wait(self._timeout)
-            return results
-
-        self._start_in_turn(job, round_)
+        whole = {buffer: self._specs[buffer].shape[0] for buffer in fetches}
+        round_, wait = self._start([Call(graph, feeds, whole)])
         # Python work before this point would keep the GIL from ranks that have yet to start.
         round_.wait_until_entered(self._timeout)
-        return wait
+        return lambda: wait()[0]
+
+    def follow(self, calls: Sequence[Call]) -> Callable[[], list[list[np.ndarray]]]:
+        return self._start(calls)[1]
+
+    def _start(self, calls: Sequence[Call]) -> tuple[Round, Callable[[], list[list[np.ndarray]]]]:
+        lib, before, round_ = self._lib, self._threads.latest, self._threads.new_round()
+        runs = [(call.graph, *self._transfers(call)) for call in calls]
+
+        def job(rank: int) -> None:
+            if before and before.failure:  # some ranks may never come to a collective
+                raise BackendError("the graph before this one failed")
+            tensors = self._tensors[rank]
+            for index, (graph, writes, reads) in enumerate(runs):
+                for buffer, arguments, _ in writes:
+                    lib.nrt_tensor_write(tensors[buffer], *arguments)
+                if index == 0:
+                    round_.enter()
+                lib.nrt_execute(*self._graphs[rank][graph])
+                for buffer, arguments, _ in reads if rank == 0 else ():
+                    lib.nrt_tensor_read(tensors[buffer], *arguments)
+
+        def wait() -> list[list[np.ndarray]]:
+            round_.wait(self._timeout)
+            return [[each.array for each in reads] for *_, reads in runs]
+
+        self._start_in_turn(job, round_)
+        return round_, wait
+
+    def _transfers(self, call: Call) -> tuple[list[_Transfer], list[_Transfer]]:
+        def transfer(buffer: str, array: np.ndarray, index: int = 0) -> _Transfer:
+            return _Transfer(buffer, (array.ctypes.data, index * array.nbytes, array.nbytes), array)
+
+        def empty(buffer: str, rows: int) -> np.ndarray:
+            spec = self._specs[buffer]
+            return np.empty((rows, *spec.shape[1:]), numpy_dtype(spec))
+
+        writes = [transfer(buffer, row, index) for buffer, index, row in call.rows]
+        writes += [transfer(name, self._checked(name, each)) for name, each in call.feeds.items()]
+        return writes, [transfer(name, empty(name, rows)) for name, rows in call.fetches.items()]
 
     def read_row(self, buffer: str, row: int) -> np.ndarray:
         spec = self._specs[buffer]
@@ -199,10 +226,11 @@ class NeuronDevice:
         """Two models on the same cores must enter collectives in the same order on every rank, or
         they hang. So one's work starts only when the other's has ended."""
         with _Turn.lock:
-            if (last := _Turn.round) and not last.ended.wait(self._timeout):
+            last = None if _Turn.threads is self._threads else _Turn.round
+            if last and not last.ended.wait(self._timeout):
                 round_.finished = True
                 raise BackendError("another model in this process has not left the cores")
-            _Turn.round = round_
+            _Turn.round, _Turn.threads = round_, self._threads
             self._threads.start(job, round_)
 
     def _free(self, tensor: Handle) -> None:

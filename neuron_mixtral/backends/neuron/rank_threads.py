@@ -62,7 +62,7 @@ class RankThreads:
     def __init__(self, ranks: int) -> None:
         self._inboxes: list[SimpleQueue[tuple[Job, Round] | None]]
         self._inboxes = [SimpleQueue() for _ in range(ranks)]
-        self._latest: Round | None = None
+        self.latest: Round | None = None
         for rank in range(ranks):
             # Daemons, so that a rank stuck in the runtime cannot keep the process alive.
             threading.Thread(
@@ -71,11 +71,11 @@ class RankThreads:
 
     @property
     def idle(self) -> bool:
-        return self._latest is None or self._latest.finished
+        return self.latest is None or self.latest.finished
 
     def new_round(self) -> Round:
-        self._latest = Round(len(self._inboxes))
-        return self._latest
+        self.latest = Round(len(self._inboxes))
+        return self.latest
 
     def start(self, job: Job, round_: Round) -> None:
         for inbox in self._inboxes:
