@@ -87,8 +87,10 @@ def offer(goal: Goal, instance: Instance, design: "Design", traffic: Traffic) ->
     mean = sum(each.new_tokens for each in traffic) / len(traffic)
     needed = goal.rate / (replicas * design.capacity(traffic))  # instances, if all were flat out
 
-    def with_(count: int) -> Offer:
-        run = timed_run(design, traffic, goal.rate / (count * replicas))
+    def with_(count: int, bound_ms: float | None = goal.max_first_token_ms) -> Offer:
+        """The run of one that misses the bound is cut short."""
+        rate, bound = goal.rate / (count * replicas), (bound_ms or math.inf) / 1e3
+        run = design.replay(sample(traffic, _REQUESTS), rate, bound)
         return Offer(goal, instance, design, count, run, mean)
 
     too_few = math.ceil(needed / MOST_LOAD) - 1
@@ -106,7 +108,7 @@ def offer(goal: Goal, instance: Instance, design: "Design", traffic: Traffic) ->
             return Offer(goal, instance, design, most, run, mean)
     while not best.meets:
         if needed / best.instances < _LIGHTEST_LOAD:
-            return best
+            return with_(best.instances, None)
         too_few, best, stride = best.instances, with_(best.instances + stride), 2 * stride
     while best.instances - too_few > 1:
         middle = with_((too_few + best.instances) // 2)

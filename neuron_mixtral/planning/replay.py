@@ -1,5 +1,6 @@
 """Runs the real scheduler over traffic, with a clock in place of a device."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -39,11 +40,27 @@ def percentile(values: list[float], percent: int) -> float:
 
 
 def replay(
-    settings: Settings, window: int | None, prices: Prices, traffic: Traffic, rate: float | None
+    settings: Settings,
+    window: int | None,
+    prices: Prices,
+    traffic: Traffic,
+    rate: float | None,
+    first_token_bound: float = math.inf,
 ) -> Replay:
-    """Requests arrive at random at `rate` a second, or else all wait from the start."""
+    """Requests arrive at random at `rate` a second, or else all wait from the start.
+
+    The run ends early once the 99th percentile is sure to be above `first_token_bound`.
+    """
     run = _Run(settings, window, prices, traffic, rate)
-    run.found.steps.update(plan.bucket for plan in run.steps() if plan.bucket)
+    firsts, counted, late = run.found.first_token, 0, 0
+    for plan in run.steps():
+        assert plan.bucket
+        run.found.steps[plan.bucket] += 1
+        if counted < len(firsts):
+            late += sum(seconds > first_token_bound for seconds in firsts[counted:])
+            counted = len(firsts)
+            if late > len(traffic) // 100:
+                break
     run.found.preemptions = run.scheduler.counters.preemptions
     return run.found
 

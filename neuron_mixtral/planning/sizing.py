@@ -67,8 +67,8 @@ class Design:
     def floors(self) -> dict[Bucket, float]:
         return {bucket: work.floor(self.chip) for bucket, work in self.work.items()}
 
-    def replay(self, traffic: Traffic, rate: float | None = None) -> Replay:
-        return self._run(replay, traffic, rate)
+    def replay(self, traffic: Traffic, rate: float | None = None, *bound: float) -> Replay:
+        return self._run(replay, traffic, rate, *bound)
 
     def capacity(self, traffic: Traffic) -> float:
         """The requests a second that the real scheduler sustains, at the expected step times."""
