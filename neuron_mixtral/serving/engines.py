@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Python's default lets another thread keep the GIL for 5 ms while a device waits for its step.
-_SWITCH_SECONDS = 0.0005
+_SWITCH_SECONDS = 0.0001
 
 OnStep = Callable[[float], None]  # gets the seconds that each step took
 
