@@ -54,14 +54,20 @@ class Graphs:
             rows, chunk = settings.max_running, settings.chunk_size
             prices = {Bucket(Lane(rows, 1, sys.maxsize), Lane(rows, chunk, sys.maxsize)): 1.0}
         self._prices = dict(sorted(prices.items(), key=lambda item: item[1]))
+        self._decoding = [
+            (each.decode.batch, each.decode.context, Choice(each, True, {}))
+            for each in self._prices
+        ]
         self.most_cells = max(bucket.decode.context for bucket in prices)
         self.most_prompts = max(bucket.prompt.batch for bucket in prices)
         # A lane that is there for drafts may be wider than a chunk.
         self.widest = min(settings.chunk_size, max(bucket.prompt.width for bucket in prices))
 
     def for_decoding(self, rows: int, cells: int) -> Choice:
-        bucket = next(bucket for bucket in self._prices if bucket.decode.holds(rows, cells))
-        return Choice(bucket, True, {})
+        for batch, context, choice in self._decoding:
+            if batch >= rows and context >= cells:
+                return choice
+        raise AssertionError("some graph takes as many rows and pages as may run")
 
     def for_prompts(self, rows: int, cells: int, prompts: list[Prompt]) -> Choice:
         """The graph that does most tokens for its time, among those that can take the decoding

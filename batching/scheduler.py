@@ -212,7 +212,8 @@ class Scheduler:
             room -= 1
 
     def _admit(self) -> None:
-        self._seat()
+        if self.waiting or self.unplaced:
+            self._seat()
         if not self.seated:
             return
         # Half the sequences that will outgrow their pages get one kept back, or the newcomer would

@@ -1,5 +1,6 @@
 """`neuron-mixtral plan`."""
 
+import gc
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -52,6 +53,7 @@ def plan(
     from neuron_mixtral.planning.brief import warn_of_idle_cores
 
     check_plot(plot)
+    gc.freeze()  # simulating makes much garbage, and each collection would go through torch too
     survey = Survey(resolve(source, options), options, traffic.traffic, chosen, goal)
     report: dict[str, Any] = {"modelled": True, "plans": survey.records()}
     try:
@@ -70,5 +72,6 @@ def plan(
             if not as_json:
                 plan_tables.print_graphs(report["graphs"], survey.design)
     finally:
+        gc.unfreeze()
         if as_json:
             print(json.dumps(report))

@@ -110,8 +110,16 @@ class Layout:
         weight = self.table[name]
         if not weight.split:
             return weight.shape
-        axis, size = weight.split.axis, sum(size for _, size in self._spans(weight, 0))
+        axis, key = weight.split.axis, (weight.shape, weight.split)
+        if key not in self._shares:
+            self._shares[key] = sum(size for _, size in self._spans(weight, 0))
+        size = self._shares[key]
         return (*weight.shape[:axis], size, *weight.shape[axis + 1 :])
+
+    @cached_property
+    def _shares(self) -> dict[tuple[object, ...], int]:
+        """Every layer has the same few, and planning asks for them thousands of times."""
+        return {}
 
     def shard(self, weight: Weight, part: Part, whole: Tensor, rank: int) -> Tensor:
         """One rank's share of what a codec encoded, with its axes as stored. It may be a view."""
