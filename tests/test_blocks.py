@@ -44,12 +44,16 @@ def assert_multiplies(kind, is_exact, processor):
     x = torch.randn(15, 1280, generator=torch.Generator().manual_seed(0))
     matrix = in_place([BlockRows(kind, data)], is_exact, processor)
     weight = torch.from_numpy(gguf.dequantize(data, Type[kind])).double()
-    expected, found = (x if is_exact else rounded(x)).double() @ weight.T, matrix.apply(x)
+
+    def apply(tokens):
+        return torch.from_numpy(matrix.apply(tokens.numpy()))
+
+    expected, found = (x if is_exact else rounded(x)).double() @ weight.T, apply(x)
     assert (found - expected).abs().max() < 1e-5 * expected.abs().max()
     for alone in slice(0, 1), slice(13, 15), slice(14, 15):
-        assert torch.equal(matrix.apply(x[alone]), found[alone])
+        assert torch.equal(apply(x[alone]), found[alone])
     x[3, 700] = torch.nan
-    assert matrix.apply(x).isnan().sum(1).tolist() == [37 * (token == 3) for token in range(15)]
+    assert apply(x).isnan().sum(1).tolist() == [37 * (token == 3) for token in range(15)]
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind in Type.__members__])
@@ -76,7 +80,8 @@ def test_sums_of_the_largest_products_do_not_overflow():
         for kind, halves in ("Q4_0", 1), ("Q5_1", 2), ("Q8_0", 1):
             data = np.full((1, FORMATS[kind].size), 127 if kind == "Q8_0" else 255, np.uint8)
             data[:, : 2 * halves] = np.ones(halves, np.float16).view(np.uint8)
-            found = in_place([BlockRows(kind, data)], False, processor).apply(torch.ones(1, 32))
+            matrix = in_place([BlockRows(kind, data)], False, processor)
+            found = matrix.apply(np.ones((1, 32), np.float32))
             assert found.item() == pytest.approx(gguf.dequantize(data, Type[kind]).sum())
 
 

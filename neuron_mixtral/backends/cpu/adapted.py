@@ -3,9 +3,7 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numba import prange
-from torch import Tensor
 
 from neuron_mixtral.backends.cpu import kernels
 from neuron_mixtral.backends.cpu.kernels import Array, f32, threaded
@@ -27,28 +25,27 @@ def _add_updates(out: Array, x: Array, places: Array, a: Array, b: Array, width:
                     results[i] += low * up[i]
 
 
-def product(matrix: Any, x: Tensor, places: Array) -> Tensor:
+def product(matrix: Any, x: Array, places: Array) -> Array:
     if isinstance(matrix, Joined):
-        return torch.cat([product(piece, x, places) for piece in matrix.pieces], dim=-1)
+        return np.concatenate([product(piece, x, places) for piece in matrix.pieces], axis=-1)
     if not isinstance(matrix, Adapted):
         return matrix.apply(x)
     out = matrix.base.apply(x)
     if places.max() >= 0:
-        width = len(matrix.a) // matrix.places
-        _add_updates(out.numpy(), x.numpy(), places, matrix.a, matrix.b, width)
+        _add_updates(out, x, places, matrix.a, matrix.b, len(matrix.a) // matrix.places)
     return out
 
 
 def mix_experts(routed: Routed, places: Array, stacks: tuple[Any, ...]) -> Array:
     """With adapters, by the same kernels as without, but a matrix at a time."""
     if not isinstance(stacks[0], Adapted) or places.max() < 0:
-        gate, up, down = (each.base if isinstance(each, Adapted) else each for each in stacks)
+        gate, up, down = [each.base if isinstance(each, Adapted) else each for each in stacks]
         return gate.mix_experts(routed, up, down)
     x, ids, weights, experts = routed
     order, starts, chosen = kernels.sort_by_expert(ids, experts)
-    grouped, owners = torch.from_numpy(kernels.spread(x, order)), np.empty(order.size, places.dtype)
+    grouped, owners = kernels.spread(x, order), np.empty(order.size, places.dtype)
     owners[order] = places[:, None]
-    outputs = torch.empty_like(grouped)
+    outputs = np.empty_like(grouped)
     for expert in chosen.tolist():
         own = slice(starts[expert], starts[expert + 1])
         gate, up, down = (
@@ -56,6 +53,6 @@ def mix_experts(routed: Routed, places: Array, stacks: tuple[Any, ...]) -> Array
             for base, a, b, count in stacks
         )
         gates, ups = (product(matrix, grouped[own], owners[own]) for matrix in (gate, up))
-        kernels.swiglu(gates.numpy().ravel(), ups.numpy().ravel())
+        kernels.swiglu(gates.ravel(), ups.ravel())
         outputs[own] = product(down, gates, owners[own])
-    return kernels.combine(outputs.numpy(), order, weights, x.shape[1])
+    return kernels.combine(outputs, order, weights, x.shape[1])

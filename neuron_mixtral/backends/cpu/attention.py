@@ -9,7 +9,7 @@ wherever its pages lie.
 import numpy as np
 from numba import prange
 
-from neuron_mixtral.backends.cpu.kernels import Array, exp, f32, serial, threaded
+from neuron_mixtral.backends.cpu.kernels import Array, f32, serial, softmax, threaded
 from neuron_mixtral.backends.cpu.simd import PANEL, TILE, narrow, tile, tile_onto
 from neuron_mixtral.model.rotary import turn
 
@@ -22,18 +22,6 @@ def _rotate(out: Array, x: Array, angles: Array, scale: f32) -> None:
     for i in range(half):
         cos, sin = angles[i] * scale, angles[half + i] * scale
         out[i], out[half + i] = _turn(x[i], x[half + i], cos, sin)
-
-
-@serial
-def _softmax(scores: Array) -> None:
-    peak, total = scores[0], f32(0)
-    for i in range(len(scores)):
-        peak = max(peak, scores[i])
-    for i in range(len(scores)):
-        scores[i] = exp(scores[i] - peak)
-        total += scores[i]
-    for i in range(len(scores)):
-        scores[i] /= total
 
 
 @serial
@@ -120,7 +108,7 @@ def _attend_head(
                     for i in range(length):
                         scores[head + member, at + i] = block_scores[member, cell % PANEL + i]
             for member in range(head, head + size):
-                _softmax(scores[member, : position + 1 - oldest])
+                softmax(scores[member, : position + 1 - oldest])
             for run in range(count):
                 at, cell, length = seen[run, 0], seen[run, 1], seen[run, 2]
                 block = cell // PANEL * kv_heads + kv_head

@@ -37,7 +37,6 @@ from neuron_mixtral.backends.cpu.lanes import (
 
 RECORD = 48
 _STRETCH = 1024  # inputs
-_STREAMS = 4
 _BYTES = I8.as_pointer()
 # The panel, and the one to fetch meanwhile; tokens, their stride and count; results, their stride.
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [_BYTES, _BYTES, _BYTES, I64, I64, _BYTES, I64])
@@ -112,7 +111,7 @@ class _Product:
                 nonlocal running
                 running = self._rounded(group, x, first, running)
 
-            self._unpack(block, add)
+            self._unpack(block, add, level=1)
             builder.store(running.value, total)
         self.writer.store(builder.load(total), self.out)
 
@@ -132,7 +131,7 @@ class _Product:
                     for index, each in enumerate([group.scale, group.minimum, *group.quads]):
                         writer.store(each.value, place, at + index * self.width)
 
-                self._unpack(builder.add(start, block), keep)
+                self._unpack(builder.add(start, block), keep, level=2)  # the first has scratch
             x = writer.at(self.x, start, format_.inputs // 32 * self.x_bytes)
             records, done = builder.mul(blocks, I64(format_.inputs // 32)), I64(0)
             for size in (8, 4, 2, 1) if writer.lanes == 16 else (4, 2, 1):
@@ -141,28 +140,34 @@ class _Product:
                     self._tile(x, token, size, records)
                 done = end
 
-    def _unpack(self, index: ir.Value, use: Callable[[Group, int], None]) -> None:
+    def _unpack(self, index: ir.Value, use: Callable[[Group, int], None], level: int) -> None:
         """Give `use` each group of a block, with its first input. Meanwhile fetch as many bytes of
-        the next panel, from several places at once: a core draws more so than from one."""
-        builder, writer, format_ = self.builder, self.writer, self.format
-        row_bytes = self.row_bytes
+        the next panel into that level of cache."""
+        writer, format_, row_bytes = self.writer, self.format, self.row_bytes
         if format_.is_interleaved:
             start = writer.at(self.panel, index, ROWS * format_.size)
         else:
             start = writer.at(writer.at(self.panel, self.row, row_bytes), index, format_.size)
-        rows = writer.lanes // _STREAMS
-        ahead = writer.at(
-            writer.at(self.following, self.row, row_bytes), index, rows * format_.size
-        )
-        lines = [
-            (at, n * rows) for at in range(0, rows * format_.size, 64) for n in range(_STREAMS)
-        ]
-        count = format_.inputs // format_.group
+        lines, count = self._lines_ahead(index), format_.inputs // format_.group
         block = Block(writer, start, format_.size, row_bytes, self.row)
         for number, group in enumerate(format_.groups(block)):
-            for at, row in lines[len(lines) * number // count : len(lines) * (number + 1) // count]:
-                prefetch(builder, writer.at(writer.at(ahead, row, row_bytes), at))
+            for line in lines[len(lines) * number // count : len(lines) * (number + 1) // count]:
+                prefetch(self.builder, line, level)
             use(group, number * format_.group)
+
+    def _lines_ahead(self, index: ir.Value) -> list[ir.Value]:
+        """A block's share of the next panel. A core draws more from several streams than from
+        one, so long as each is in a memory page of its own."""
+        writer, panel_bytes = self.writer, ROWS * self.row_bytes
+        share = writer.lanes * self.format.size
+        streams = next((n for n in (8, 4, 2) if n <= min(panel_bytes // 4096, share // 32)), 1)
+        done = self.builder.udiv(self.builder.mul(self.row, I64(self.row_bytes)), I64(streams))
+        ahead = writer.at(writer.at(self.following, done), index, share // streams)
+        return [
+            writer.at(ahead, line + stream * panel_bytes // streams)
+            for line in range(0, share // streams, 64)
+            for stream in range(streams)
+        ]
 
     def _tile(self, x: ir.Value, token: ir.Value, size: int, records: ir.Value) -> None:
         """Add an unpacked stretch's share to the results of `size` tokens."""

@@ -76,6 +76,28 @@ def linear(x: Array, panels: Array, scales: Array) -> Array:
     return out
 
 
+@threaded
+def linear_by_rows(x: Array, rows: Array) -> Array:
+    """[T, in] times [out, in], for a matrix too narrow to give each thread a panel."""
+    out = np.empty((len(x), len(rows)), f32)
+    for row in prange(len(rows)):
+        for token in range(len(x)):
+            total = f32(0)
+            for i in range(x.shape[1]):
+                total += x[token, i] * rows[row, i]
+            out[token, row] = total
+    return out
+
+
+@serial
+def take_columns(x: Array, columns: Array) -> Array:
+    out = np.empty((len(x), len(columns)), f32)
+    for token in range(len(x)):
+        for i in range(len(columns)):
+            out[token, i] = x[token, np.uint64(columns[i])]
+    return out
+
+
 @serial
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     out = np.empty_like(x)
@@ -86,6 +108,35 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
         scale = f32(1 / np.sqrt(total / len(weight) + eps))
         for i in range(len(weight)):
             out[token, i] = x[token, i] * scale * weight[i]
+    return out
+
+
+@serial
+def add_scaled(x: Array, y: Array, scale: float) -> Array:
+    out = np.empty(x.shape, f32)
+    for token in range(len(x)):
+        for i in range(x.shape[1]):
+            out[token, i] = x[token, i] + f32(scale) * y[token, i]
+    return out
+
+
+@serial
+def softmax(scores: Array) -> None:
+    peak, total = scores[0], f32(0)
+    for i in range(len(scores)):
+        peak = max(peak, scores[i])
+    for i in range(len(scores)):
+        scores[i] = exp(scores[i] - peak)
+        total += scores[i]
+    for i in range(len(scores)):
+        scores[i] /= total
+
+
+@serial
+def softmax_rows(x: Array) -> Array:
+    out = x.copy()
+    for row in range(len(out)):
+        softmax(out[row])
     return out
 
 

@@ -41,9 +41,9 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value)
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
-def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    """Into the second-level cache. Any address will do: it cannot fault."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+def prefetch(builder: ir.IRBuilder, pointer: ir.Value, level: int = 2) -> None:
+    """Into the first or second level of cache. Any address will do: it cannot fault."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
 
 class Writer:

@@ -14,7 +14,8 @@ from neuron_mixtral.backends.cpu.block_formats import FORMATS
 from neuron_mixtral.backends.cpu.block_products import product_address
 from neuron_mixtral.backends.cpu.compute_thread import on_compute_thread
 from neuron_mixtral.backends.cpu.lanes import ROWS, Processor
-from neuron_mixtral.backends.cpu.matrices import NO_ORDER, Blocks, BlockTable, Panels
+from neuron_mixtral.backends.cpu.light_tensor import light
+from neuron_mixtral.backends.cpu.matrices import NO_ORDER, Blocks, BlockTable, Panels, Router
 from neuron_mixtral.backends.cpu.simd import PANEL
 from neuron_mixtral.backends.memory import return_freed_memory
 from neuron_mixtral.backends.weights import Shards
@@ -62,7 +63,7 @@ def load_weights(
     """`shards` has every weight that is not `mapped`. `tables` are those for adapters."""
     table, is_exact = layout.table, layout.settings.dtype == "float32"
     forms = {
-        name: (_Nibbles if isinstance(weight.codec, Int4) else _Dense)(layout, name)
+        name: _form(layout, name)
         for name, weight in table.items()
         if weight.codec.is_matrix and name not in mapped
     }
@@ -82,7 +83,8 @@ def load_weights(
             if name in fills:
                 fills[name](shard(0))
             else:  # copied, so that the checkpoint's files are not kept mapped
-                held[name] = shard(0).clone() if name == "embedding" else shard(0).float().clone()
+                copy = shard(0).clone()
+                held[name] = copy if name == "embedding" else light(copy.float().numpy())
             return True
         return False
 
@@ -109,9 +111,7 @@ def in_place(
         first += whole + len(rest)
     wanted = np.concatenate(columns)
     is_prefix = np.array_equal(wanted, np.arange(len(wanted)))
-    return Blocks(
-        np.concatenate(panels), slice(len(wanted)) if is_prefix else wanted, is_exact, memory
-    )
+    return Blocks(np.concatenate(panels), len(wanted) if is_prefix else wanted, is_exact, memory)
 
 
 def _listed(panels: np.ndarray, code: int) -> np.ndarray:
@@ -134,6 +134,24 @@ def _fill(target: Tensor, source: Tensor) -> None:
     target[:, :whole] = source[:, : whole * rows].unflatten(1, (whole, rows))
     if rest:
         target[:, whole, :rest] = source[:, whole * rows :]
+
+
+def _form(layout: Layout, name: str) -> "_Rows | _Dense | _Nibbles":
+    if name.endswith("router"):
+        return _Rows(layout, name)
+    return (_Nibbles if isinstance(layout.table[name].codec, Int4) else _Dense)(layout, name)
+
+
+class _Rows:
+    """Room for a `Router`."""
+
+    def __init__(self, layout: Layout, name: str) -> None:
+        self.shape = layout.share(name)
+        self.size = 4 * math.prod(self.shape)
+
+    def within(self, memory: np.ndarray) -> tuple[Router, Fills]:
+        rows = memory.view(np.float32).reshape(self.shape)
+        return Router(rows), {"": torch.from_numpy(rows).T.copy_}
 
 
 class _Dense:
@@ -185,4 +203,4 @@ class _Nibbles:
         if self.has_order:
             order = np.zeros((self.shape[0], self.depth), np.int32)
             fills[".order"] = torch.from_numpy(order).copy_
-        return Blocks(panels, slice(self.width), self.is_exact, [memory], order), fills
+        return Blocks(panels, self.width, self.is_exact, [memory], order), fills

@@ -19,6 +19,19 @@ def _part(array: np.ndarray, count: int, index: int) -> np.ndarray:
     return array[index * size : (index + 1) * size]
 
 
+def _leading(x: np.ndarray, width: int) -> np.ndarray:
+    return x if x.shape[1] == width else np.ascontiguousarray(x[:, :width])
+
+
+class Router(NamedTuple):
+    """A few rows of float32, which as a panel would be mostly padding."""
+
+    rows: np.ndarray  # [out, in]
+
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        return kernels.linear_by_rows(x, self.rows)
+
+
 class Panels(NamedTuple):
     """Floats or int8, laid out for `simd`."""
 
@@ -26,9 +39,8 @@ class Panels(NamedTuple):
     scales: np.ndarray  # [panels, PANEL], or empty
     width: int  # outputs, without the padding to whole panels
 
-    def apply(self, x: Tensor) -> Tensor:
-        out = kernels.linear(x.numpy(), self.values, self.scales)
-        return torch.from_numpy(np.ascontiguousarray(out[:, : self.width]))
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        return _leading(kernels.linear(x, self.values, self.scales), self.width)
 
     def one_of(self, count: int, index: int, width: int) -> "Panels":
         """One matrix of a stack."""
@@ -42,21 +54,21 @@ class Blocks(NamedTuple):
     """Quantised in groups, in any of `block_formats`."""
 
     panels: np.ndarray  # see `block_kernels`
-    columns: np.ndarray | slice  # of the panels' results: without padding, and in our order
+    columns: np.ndarray | int  # the panels' results that we want, in order; or the first so many
     is_exact: bool  # if not, the activations are rounded to 8 bits
     memory: list[np.ndarray]  # what the panels' addresses point into
     order: np.ndarray = NO_ORDER  # [matrices, in]: the inputs, as the groups take them
 
-    def apply(self, x: Tensor) -> Tensor:
-        inputs = x.numpy().take(self.order[0], 1) if len(self.order) else x.numpy()
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        inputs = x.take(self.order[0], 1) if len(self.order) else x
         out = block_kernels.linear(inputs, self.panels, self.is_exact)
-        if isinstance(self.columns, slice):
-            return torch.from_numpy(np.ascontiguousarray(out[:, self.columns]))
-        return torch.from_numpy(out.take(self.columns, 1))
+        if isinstance(self.columns, int):
+            return _leading(out, self.columns)
+        return kernels.take_columns(out, self.columns)
 
     def one_of(self, count: int, index: int, width: int) -> "Blocks":
         panels, order = _part(self.panels, count, index), _part(self.order, count, index)
-        return self._replace(panels=panels, columns=slice(width), order=order)
+        return self._replace(panels=panels, columns=width, order=order)
 
     def mix_experts(self, routed: Routed, up: "Blocks", down: "Blocks") -> np.ndarray:
         stacks = self.panels, self.order, up.panels, up.order, down.panels

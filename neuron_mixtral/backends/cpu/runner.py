@@ -11,8 +11,9 @@ from torch import Tensor
 
 from neuron_mixtral.backends.cpu import adapted, attention, kernels
 from neuron_mixtral.backends.cpu.compute_thread import on_compute_thread
+from neuron_mixtral.backends.cpu.light_tensor import light
 from neuron_mixtral.backends.cpu.loading import STORED, load_weights
-from neuron_mixtral.backends.cpu.matrices import Blocks, Panels
+from neuron_mixtral.backends.cpu.matrices import Blocks, Panels, Router
 from neuron_mixtral.backends.cpu.simd import PANEL
 from neuron_mixtral.backends.exact import ExactRunner
 from neuron_mixtral.backends.packing import Addresses
@@ -84,13 +85,14 @@ class KernelOps:
         self.rows = np.stack([found.token_bounds, found.page_bounds, first_pages], axis=1)
 
     def embed(self, table: Tensor) -> Tensor:
-        return table.index_select(0, torch.from_numpy(self.addresses.tokens)).float()
+        rows = table.index_select(0, torch.from_numpy(self.addresses.tokens))
+        return light(rows.float().numpy())
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return torch.from_numpy(kernels.rms_norm(x.numpy(), weight.numpy(), self.config.norm_eps))
+        return light(kernels.rms_norm(x.numpy(), weight.numpy(), self.config.norm_eps))
 
-    def linear(self, x: Tensor, matrix: Panels | Blocks | Adapted) -> Tensor:
-        return adapted.product(matrix, x, self.addresses.adapters)
+    def linear(self, x: Tensor, matrix: Panels | Blocks | Router | Adapted) -> Tensor:
+        return light(adapted.product(matrix, x.numpy(), self.addresses.adapters))
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         count, runner = len(self.tokens), self.runner
@@ -106,16 +108,18 @@ class KernelOps:
             runner.values[layer],
             self.config.attention_scale,
         )
-        return torch.from_numpy(mixed.reshape(count, -1))
+        return light(mixed.reshape(count, -1))
 
     def top_k(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         values, indices = kernels.top_k(x.numpy(), count)
-        return torch.from_numpy(values), torch.from_numpy(indices)
+        return light(values), light(indices)
 
     def experts(self, x: Tensor, routing: Routing | None, *stacks: Any) -> Tensor:
-        ids, weights = routing or (torch.zeros(len(x), 1, dtype=torch.long), torch.ones(len(x), 1))
-        routed = x.numpy(), ids.numpy(), weights.numpy(), self.config.experts if routing else 1
-        return torch.from_numpy(adapted.mix_experts(routed, self.addresses.adapters, stacks))
+        if routing:
+            routed = x.numpy(), routing.ids.numpy(), routing.weights.numpy(), self.config.experts
+        else:
+            routed = x.numpy(), np.zeros((len(x), 1), np.int64), np.ones((len(x), 1), np.float32), 1
+        return light(adapted.mix_experts(routed, self.addresses.adapters, stacks))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
