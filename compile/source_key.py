@@ -5,6 +5,8 @@ files lie does not count, nor do their comments, docstrings and layout.
 """
 
 import ast
+import gc
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from neuron_mixtral.compile.cache import key_of
 
 PACKAGE = "neuron_mixtral"
 TRACER = f"{PACKAGE}.compile.tracer"
+
+_parsing = threading.Lock()
 
 
 def source_key(root: Path, module: str) -> str:
@@ -22,10 +26,25 @@ def source_key(root: Path, module: str) -> str:
         path = root.joinpath(*pending.pop().split(".")[1:])
         path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
         if path not in found and path.is_file():
-            tree = ast.parse(path.read_bytes())
+            tree = _parse(path.read_bytes())
             pending += (name for name in _imported(tree) if name.startswith(f"{PACKAGE}."))
             found[path] = ast.dump(_WithoutDocstrings().visit(tree))
     return key_of(*sorted(found.values()))
+
+
+def _parse(source: bytes) -> ast.Module:
+    """Python 3.11 raises SystemError if one parse begins inside another (CPython's gh-106905).
+
+    Only a garbage collection can let that happen, by running other code, so none runs meanwhile.
+    """
+    with _parsing:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return ast.parse(source)
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def _imported(tree: ast.AST) -> Iterator[str]:

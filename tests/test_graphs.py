@@ -1,5 +1,7 @@
 """Lowered graphs: Neuron's rules, real sizes, and what `sim` checks."""
 
+import ast
+import gc
 import os
 import shutil
 import subprocess
@@ -179,3 +181,15 @@ def test_the_key_follows_code_into_any_folder(tmp_path):
         (tmp_path / "deep/er/sums.py").write_text(text)
         keys.add(source_key(tmp_path, "neuron_mixtral.program"))
     assert len(keys) == 2
+
+
+def test_the_key_survives_a_parse_that_begins_in_the_middle_of_its_own():
+    """A collection can run any code, and so can give way to a thread that is compiling too."""
+    root, module = Path(neuron_mixtral.__file__).parent, StepProgram.__module__
+    expected = source_key(root, module)
+    gc.callbacks.append(lambda *_: ast.parse("x"))
+    try:
+        assert source_key(root, module) == expected
+    finally:
+        gc.callbacks.pop()
+    assert gc.isenabled()
