@@ -10,12 +10,15 @@ class Admission(Protocol):
 
     # Whether decoding rows keep going while others are still reading their prompts.
     interleaves: bool
+    # Whether a row's seat is free as soon as that row ends.
+    refills: bool
 
 
 class Continuous:
     """A request joins as soon as a seat is free."""
 
     interleaves = True
+    refills = True
 
     def room(self, running: int, seats: int) -> int:
         return seats - running
@@ -25,6 +28,7 @@ class Static:
     """A batch reads all its prompts, then decodes, padded with idle rows, until its last ends."""
 
     interleaves = False
+    refills = False
 
     def room(self, running: int, seats: int) -> int:
         return 0 if running else seats

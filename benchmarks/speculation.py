@@ -3,11 +3,12 @@
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from benchmarks.graphs import layout_8x7b
 from neuron_mixtral import Completion, NeuronMixtral
-from neuron_mixtral.batching.admission import Static
+from neuron_mixtral.batching.admission import ADMISSIONS, Static
 from neuron_mixtral.batching.pages import PagePool
 from neuron_mixtral.batching.scheduler import Scheduler
 from neuron_mixtral.core.hardware import INSTANCES
@@ -58,10 +59,10 @@ def run(_: Namespace) -> dict[str, Any]:
                 f"{name}: {seconds[0] / seconds[1]:.2f}x the tokens/s after the first, measured; "
                 f"{accepted} of {drafted} drafts accepted"
             )
-            for rows in 1, 16, 128:
-                gain = _modelled(texts, rows, DRAFTS) / _modelled(texts, rows, 0)
-                figures[name][f"modelled, {rows} rows"] = gain
-                print(f"  8x7B at {rows} rows: {gain:.2f}x, modelled", flush=True)
+            for (batching, admission), rows in product(ADMISSIONS.items(), (1, 16, 128)):
+                drafted, bare = (_modelled(texts, rows, k, admission.refills) for k in (DRAFTS, 0))
+                figures[name][f"modelled, {batching}, {rows} rows"] = drafted / bare
+                print(f"  8x7B, {batching}, {rows} rows: {drafted / bare:.3f}x, modelled")
     return figures
 
 
@@ -93,9 +94,9 @@ class _Reciting:
         return lambda: [Sampled(self._texts[r.id][r.start + at + 1], 0.0) for r, at in rows]
 
 
-def _modelled(texts: list[Completion], rows: int, drafts: int) -> float:
-    """Expected tokens a second in the steps where every row decodes, on the graphs that `compile`
-    would choose. A server refills its batch, so the steps after a row has ended do not count."""
+def _modelled(texts: list[Completion], rows: int, drafts: int, refills: bool) -> float:
+    """Expected tokens a second while one batch decodes, on the graphs that `compile` would choose.
+    Where a server would refill the batch, the steps after a row has ended do not count."""
     count = min(len(each.token_ids) for each in texts)
     texts = texts * max(1, rows // len(texts))
     traffic = Traffic(Lengths(len(each.prompt_token_ids), count) for each in texts)
@@ -103,15 +104,16 @@ def _modelled(texts: list[Completion], rows: int, drafts: int) -> float:
     design = design_for(INSTANCES["inf2.24xlarge"], layout, {"batch_size"}, traffic)
     settings, prices = design.layout.settings, design.expected
     scheduler = Scheduler(Static(), PagePool(settings, None), settings, prices)
-    speculation = Speculation(drafts, GraphPrices(prices), settings.page_size) if drafts else None
-    engine = Engine(runner := _Reciting(texts), scheduler, 1, speculation)
+    speculation = Speculation(drafts, GraphPrices(prices), settings.page_size, refills=refills)
+    engine = Engine(runner := _Reciting(texts), scheduler, 1, speculation if drafts else None)
     for index, each in enumerate(texts):
         submit(engine, each.prompt_token_ids, count, cache_salt=str(index))
     tokens = seconds = 0.0
     while engine.busy:
-        is_decoding = sum(each.num_generated > 0 for each in scheduler.running) == rows
+        decoding = [each.num_generated > 0 for each in scheduler.running]
+        counts = sum(decoding) == rows if refills else decoding and all(decoding)
         events, step = engine.step(), runner.step
-        if is_decoding:
+        if counts:
             tokens += len(events)
             seconds += prices[step.bucket] + ROUND_SECONDS * bool(step.prompts)
     return tokens / seconds

@@ -145,7 +145,7 @@ def test_only_more_than_20_alternatives_read_logits_back(mixtral, monkeypatch):
 def always_drafting(monkeypatch, drafter):
     """A tiny model's steps are too cheap for drafts to pay, so here they are taken to be free."""
 
-    def trusting(most, prices, page_size):
+    def trusting(most, prices, page_size, refills):
         class Free:
             def offers(self, *load):
                 return (offer._replace(price=1) for offer in prices.offers(*load))
@@ -237,6 +237,26 @@ def test_drafts_are_run_only_while_they_pay(guess, price, pays):
     submit(engine, [1], 400)
     drain(engine)
     assert {len(step.rows[0].tokens) for step in runner.steps[-20:-1]} == {5 if pays else 1}
+
+
+@pytest.mark.parametrize(
+    ("batching", "counts", "pays"),
+    [
+        ("continuous", (100, 100), True),
+        ("static", (100, 100), False),  # it would still wait for the second row, in dearer steps
+        ("static", (400, 100), True),
+    ],
+)
+def test_a_static_batch_drafts_only_to_end_sooner(mixtral, monkeypatch, batching, counts, pays):
+    monkeypatch.setattr(sessions, "exact_price", lambda *_: lambda tokens: 1 + 0.05 * tokens)
+    monkeypatch.setattr(
+        Lookup, "propose", lambda _, text, most: Draft([9] * most * (text[0] == 9), 12)
+    )
+    options = {"batching": batching, "batch_size": 2, "max_length": 512, "speculate": 4}
+    params = [SamplingParams(max_new_tokens=n, logit_bias={9: 100}) for n in counts]
+    with mixtral.load(backend="torch", **options) as model:
+        model.generate([[9], [8]], params=params)
+        assert (model.stats()["drafted_tokens"] > 0) == pays
 
 
 def test_an_artifact_fixes_the_most_drafts(mixtral, tmp_path):

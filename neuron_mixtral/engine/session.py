@@ -35,10 +35,13 @@ def _speculation(loaded: loader.Loaded, options: Options) -> Speculation | None:
     )
     if not most:
         return None
-    if loaded.prices:
-        return Speculation(most, GraphPrices(loaded.prices), settings.page_size)
-    prices = ExactPrices(exact_price(loaded.layout, loaded.processor))
-    return Speculation(most, prices, settings.page_size)
+    prices = (
+        GraphPrices(loaded.prices)
+        if loaded.prices
+        else ExactPrices(exact_price(loaded.layout, loaded.processor))
+    )
+    refills = ADMISSIONS[options.batching].refills
+    return Speculation(most, prices, settings.page_size, refills=refills)
 
 
 class Session:

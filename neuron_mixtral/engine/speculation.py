@@ -5,6 +5,7 @@ change an answer.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
@@ -60,11 +61,38 @@ class _Guess(NamedTuple):
     draft: Draft
 
 
+class _Chance(NamedTuple):
+    of_being_kept: float  # that this token, and the row's drafts before it, are right
+    sequence: Sequence
+    token: int
+
+
+def _mean_progress(rows: list[Sequence], drafts: list[_Chance]) -> Iterator[float]:
+    """The tokens a row that a step should give: with no drafts, with the first, and so on."""
+    return accumulate((draft.of_being_kept / len(rows) for draft in drafts), initial=1.0)
+
+
+def _slowest_progress(rows: list[Sequence], drafts: list[_Chance]) -> Iterator[float]:
+    """The same for a batch that waits for its last row: how much nearer its end the step gets."""
+    left = {row: float(row.max_tokens - len(row.tokens)) for row in rows}
+    most = max(left.values())
+    yield 1.0
+    for draft in drafts:
+        left[draft.sequence] -= draft.of_being_kept
+        yield 1.0 + most - max(left.values())
+
+
 class Speculation:
     def __init__(
-        self, most: int, prices: Prices, page_size: int, drafter: Callable[[], Drafter] = Lookup
+        self,
+        most: int,
+        prices: Prices,
+        page_size: int,
+        drafter: Callable[[], Drafter] = Lookup,
+        refills: bool = True,
     ) -> None:
         self._most, self._prices, self._page_size, self._drafter = most, prices, page_size, drafter
+        self._progress = _mean_progress if refills else _slowest_progress
         self._guesses: WeakKeyDictionary[Sequence, _Guess] = WeakKeyDictionary()
         # How often a draft with each evidence has been right of late. They start from a guess.
         self.rates = [n * n / (n * n + 16) for n in range(_MOST_EVIDENCE + 1)]
@@ -75,17 +103,14 @@ class Speculation:
         cells = self._page_size * sum(len(sequence.pages) for sequence in plan.decoding)
         if not any(self._prices.offers(rows, cells, 1)):
             return plan
-        # Each draft token, with the chance that it and those before it are right.
         ranked = sorted(
             (item for sequence in plan.decoding for item in self._chances(sequence)),
-            key=lambda item: -item[0],
+            key=lambda item: -item.of_being_kept,
         )
-        expected = [float(rows)]  # tokens, with so many of the drafts
-        for chance, *_ in ranked:
-            expected.append(expected[-1] + chance)
-        best, best_rate = None, rows * _MARGIN
+        progress = list(self._progress(plan.decoding, ranked))
+        best, best_rate = None, _MARGIN
         for offer in self._prices.offers(rows, cells, len(ranked)):
-            if (rate := expected[min(offer.drafts, len(ranked))] / offer.price) > best_rate:
+            if (rate := progress[min(offer.drafts, len(ranked))] / offer.price) > best_rate:
                 best, best_rate = offer, rate
         if best is None or not ranked:
             return plan
@@ -94,11 +119,11 @@ class Speculation:
             drafts.setdefault(sequence, []).append(token)
         return plan._replace(bucket=best.bucket, drafts=drafts)
 
-    def _chances(self, sequence: Sequence) -> Iterator[tuple[float, Sequence, int]]:
+    def _chances(self, sequence: Sequence) -> Iterator[_Chance]:
         draft, chance = self._draft(sequence), 1.0
         for index, token in enumerate(draft.tokens):
             chance *= self.rates[min(draft.evidence + index, _MOST_EVIDENCE)]
-            yield chance, sequence, token
+            yield _Chance(chance, sequence, token)
 
     def _draft(self, sequence: Sequence) -> Draft:
         """The last guess is marked against what came, whether or not it was run. So the rates stay
