@@ -39,7 +39,7 @@ def _fifth_bits(quads: list[Lanes], bits: Lanes) -> list[Lanes]:
 
 
 def _q4_0(block: Block) -> Iterator[Group]:
-    d = block.word(0).half()
+    d = block.half(0)
     yield Group(_nibbles(block.words(2)), d, d * -8)
 
 
@@ -49,7 +49,7 @@ def _q4_1(block: Block) -> Iterator[Group]:
 
 
 def _q5_0(block: Block) -> Iterator[Group]:
-    d = block.word(0).half()
+    d = block.half(0)
     yield Group(_fifth_bits(_nibbles(block.words(6)), block.word(2)), d, d * -16)
 
 
@@ -59,7 +59,7 @@ def _q5_1(block: Block) -> Iterator[Group]:
 
 
 def _q8_0(block: Block) -> Iterator[Group]:
-    d = block.word(0).half()
+    d = block.half(0)
     yield Group([word ^ 0x80808080 for word in block.words(2, 32)], d, d * -128)
 
 
@@ -79,7 +79,7 @@ def _q2_k(block: Block) -> Iterator[Group]:
 
 
 def _q3_k(block: Block) -> Iterator[Group]:
-    d, (*lows, tops) = (block.word(106) >> 16).half(), block.words(92)[1:]
+    d, (*lows, tops) = block.half(108), block.words(92)[1:]
     for group in range(16):
         four = group // 4
         packed = lows[four % 2] >> four // 2 * 4 & _NIBBLES | (tops >> 2 * four & _PAIRS) << 4
@@ -110,7 +110,7 @@ def _q4_k(block: Block, has_fifth_bits: bool = False) -> Iterator[Group]:
 
 
 def _q6_k(block: Block) -> Iterator[Group]:
-    d = (block.word(206) >> 16).half()
+    d = block.half(208)
     for group in range(16):
         words = block.words(group // 8 * 64 + group % 4 * 16)
         lows = [word >> (group // 4 % 2 * 4) & _NIBBLES for word in words]

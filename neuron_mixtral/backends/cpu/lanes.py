@@ -208,6 +208,17 @@ class Block:
             return self.words(offset)[0]
         return self.words(offset - 12)[3]  # so that nothing past the block is read
 
+    def half(self, offset: int) -> Lanes:
+        """A float16 of each row. Up to 8 are fetched one by one faster than they are transposed."""
+        writer = self._writer
+        if writer.lanes > 8:
+            return (self.word(offset - 2) >> 16 if offset else self.word(0)).half()
+        bits = writer.vector(I16)(None)
+        for row in range(writer.lanes):
+            own = writer.load(I16, writer.at(self._start, row, self._stride), offset)
+            bits = writer.builder.insert_element(bits, own, I32(row))
+        return Lanes(writer, writer.builder.zext(bits, writer.vector(I32))).half()
+
     def words(self, offset: int, size: int = 16) -> list[Lanes]:
         """`size` bytes of each row, as words."""
         for start in range(offset, offset + size, 16):

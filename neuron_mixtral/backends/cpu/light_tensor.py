@@ -47,6 +47,8 @@ class LightTensor:
         return LightTensor((self._tensor() + other).numpy())
 
     def __mul__(self, other: Any) -> "LightTensor":
+        if isinstance(other, float):  # torch would wake its threads for a row of logits
+            return LightTensor(self._array * other)
         return LightTensor((self._tensor() * other).numpy())
 
     def __getattr__(self, name: str) -> Any:
