@@ -54,7 +54,7 @@ def _under_load(server: Server, callers: int, profile: Path | None = None) -> di
         body = {"prompt": f"{callers} {index}. {prose[index % len(prose)]}", "stream": True}
         body |= SAMPLING | {"max_tokens": lengths[index % len(lengths)]}
         reply = (await clients.fetch(server.url, body))[1]
-        assert reply.endswith(b"[DONE]\n\n") and b'{"error"' not in reply, reply[-300:]
+        assert reply.endswith(b"[DONE]\n\n") and b'data: {"error"' not in reply, reply[-300:]
 
     async def measure() -> dict[str, Any]:
         posting = asyncio.create_task(clients.in_turns(callers, post, itertools.count()))
