@@ -110,8 +110,9 @@ class _Product:
             def add(group: Group, first: int) -> None:
                 nonlocal running
                 running = self._rounded(group, x, first, running)
+                running.finish()
 
-            self._unpack(block, add, level=1)
+            self._unpack(block, add, self.writer.processor.streaming_level)
             builder.store(running.value, total)
         self.writer.store(builder.load(total), self.out)
 

@@ -32,6 +32,11 @@ class Processor(NamedTuple):
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
     @property
+    def streaming_level(self) -> int:
+        """The level of cache into which it prefetches fastest from memory."""
+        return 2 if self.name.startswith("znver") else 1
+
+    @property
     def is_arm(self) -> bool:
         return platform.machine() in ("arm64", "aarch64")
 
@@ -185,6 +190,13 @@ class Lanes:
             return halves._made("fpext", writer.vector(F32))
         # Moved into a float32's fields, and the difference of their exponents' biases made good.
         return ((self & 0x7FFF) << 13 | (self & 0x8000) << 16).as_float() * 2.0**112
+
+    def finish(self) -> None:
+        """Have LLVM compute this before any later prefetch. Left free, it bunches a block's
+        prefetches together, and the core stalls on them instead of multiplying meanwhile."""
+        if self.writer.lanes >= 8:  # "x" names a vector register of x86
+            kind = ir.FunctionType(ir.VoidType(), [self.value.type])
+            self.writer.builder.asm(kind, "", "x", [self.value], side_effect=True)
 
     def times_plus(self, factor: "Lanes", addend: "Lanes") -> "Lanes":
         name, operands = f"llvm.fmuladd.v{self.writer.lanes}f32", (self, factor, addend)
