@@ -38,10 +38,10 @@ def rounded(x):
     return ((groups * (1 / scale)).round() * scale).reshape(x.shape)
 
 
-def assert_multiplies(kind, is_exact, processor):
+def assert_multiplies(kind, is_exact, processor, depth=1280):
     """With rows that do not fill a panel, inputs beyond one stretch, and every size of tile."""
-    data = random_blocks(Type[kind], (37, 1280))
-    x = torch.randn(15, 1280, generator=torch.Generator().manual_seed(0))
+    data = random_blocks(Type[kind], (37, depth))
+    x = torch.randn(15, depth, generator=torch.Generator().manual_seed(0))
     matrix = in_place([BlockRows(kind, data)], is_exact, processor)
     weight = torch.from_numpy(gguf.dequantize(data, Type[kind])).double()
 
@@ -59,6 +59,10 @@ def assert_multiplies(kind, is_exact, processor):
 @pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind in Type.__members__])
 def test_each_format_multiplies_as_the_gguf_package_decodes(kind):
     assert_multiplies(kind, False, HERE)
+
+
+def test_rows_that_are_not_whole_runs_of_blocks():
+    assert_multiplies("Q4_0", False, HERE, depth=1280 + 32)
 
 
 @pytest.mark.parametrize("kind", ["Q5_K", "Q6_K"])

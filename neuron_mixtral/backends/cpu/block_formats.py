@@ -26,6 +26,7 @@ class Format(NamedTuple):
     bits: int
     group: int = 32  # inputs that share a scale
     is_interleaved: bool = False  # a panel holds block after block, rather than row after row
+    run: "Format | None" = None  # several blocks read as one, for rows that are whole such runs
 
 
 def _nibbles(words: list[Lanes]) -> list[Lanes]:
@@ -41,6 +42,19 @@ def _fifth_bits(quads: list[Lanes], bits: Lanes) -> list[Lanes]:
 def _q4_0(block: Block) -> Iterator[Group]:
     d = block.half(0)
     yield Group(_nibbles(block.words(2)), d, d * -8)
+
+
+def _q4_0_run(block: Block) -> Iterator[Group]:
+    """Eight blocks are nine whole reads of 16 bytes, where one by one they take sixteen."""
+
+    def word(offset: int) -> Lanes:
+        if offset % 4:
+            return word(offset - 2) >> 16 | word(offset + 2) << 16
+        return block.words(offset // 16 * 16)[offset % 16 // 4]
+
+    for start in range(0, 144, 18):
+        d = (word(start - 2) >> 16 if start % 4 else word(start)).half()
+        yield Group(_nibbles([word(start + 2 + 4 * index) for index in range(4)]), d, d * -8)
 
 
 def _q4_1(block: Block) -> Iterator[Group]:
@@ -132,7 +146,7 @@ def _int4(block: Block, scale_bytes: int) -> Iterator[Group]:
 
 # GGUF's types by their own names, and ours by the type of its scales.
 FORMATS = {
-    "Q4_0": Format(_q4_0, 32, 18, 4),
+    "Q4_0": Format(_q4_0, 32, 18, 4, run=Format(_q4_0_run, 256, 144, 4)),
     "Q4_1": Format(_q4_1, 32, 20, 4),
     "Q5_0": Format(_q5_0, 32, 22, 5),
     "Q5_1": Format(_q5_1, 32, 24, 5),

@@ -65,6 +65,8 @@ def product_address(kind: str, depth: int, is_exact: bool, processor: Processor)
 
 class _Product:
     def __init__(self, format_: Format, depth: int, is_exact: bool, processor: Processor) -> None:
+        if format_.run and depth % format_.run.inputs == 0:
+            format_ = format_.run
         self.module = ir.Module()
         self.module.triple = binding.get_process_triple()
         function = ir.Function(self.module, _SIGNATURE, "product")
