@@ -28,6 +28,12 @@ async def fetch(
     return int(head.split()[1]), content
 
 
+async def stream(url: str, body: dict[str, Any]) -> None:
+    """Read a completion's stream to its end, which must not be an error."""
+    _, reply = await fetch(url, body | {"stream": True})
+    assert reply.endswith(b"[DONE]\n\n") and b'data: {"error"' not in reply, reply[-300:]
+
+
 async def abandon(url: str, body: bytes, seconds: float) -> None:
     """Send a whole request, and hang up without reading."""
     _, writer = await send(url, body)

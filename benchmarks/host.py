@@ -87,8 +87,7 @@ def _busy_shares(folder: Path, source: Path) -> dict[str, float]:
             index, count = job
             body = {"prompt": f"{what} {index}. {prose[index % len(prose)]}", "max_tokens": count}
             body |= SAMPLING | (DEMANDS[index % 3] if index % 12 < demanding else {})
-            reply = (await clients.fetch(server.url, body | {"stream": True}))[1]
-            assert reply.endswith(b"[DONE]\n\n") and b'data: {"error"' not in reply, reply[-300:]
+            await clients.stream(server.url, body)
             ends.append(time.monotonic())
 
         ends: list[float] = []

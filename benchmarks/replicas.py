@@ -51,10 +51,9 @@ def _under_load(server: Server, callers: int, profile: Path | None = None) -> di
     prose, lengths = sentences(), log_normal(1000, 96, limit=200)
 
     async def post(index: int) -> None:
-        body = {"prompt": f"{callers} {index}. {prose[index % len(prose)]}", "stream": True}
+        body = {"prompt": f"{callers} {index}. {prose[index % len(prose)]}"}
         body |= SAMPLING | {"max_tokens": lengths[index % len(lengths)]}
-        reply = (await clients.fetch(server.url, body))[1]
-        assert reply.endswith(b"[DONE]\n\n") and b'data: {"error"' not in reply, reply[-300:]
+        await clients.stream(server.url, body)
 
     async def measure() -> dict[str, Any]:
         posting = asyncio.create_task(clients.in_turns(callers, post, itertools.count()))
