@@ -70,13 +70,16 @@ def test_float32_leaves_the_activations_exact(kind):
     assert_multiplies(kind, True, HERE)
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q8_0", "Q6_K"])  # each way to sum products
+@pytest.mark.parametrize(  # each way to sum products, and both ways to read Q4_0
+    ("kind", "depth"),
+    [("Q4_0", 1280), ("Q4_0", 1280 + 32), ("Q5_1", 1280), ("Q8_0", 1280), ("Q6_K", 1280)],
+)
 @pytest.mark.parametrize("name", PROCESSORS)
-def test_other_processors_code(name, kind):
+def test_other_processors_code(name, kind, depth):
     wanted = PROCESSORS[name].features.replace("+", "").split(",")
     if not all(HERE.has(feature) for feature in wanted if feature):
         pytest.skip(f"this processor lacks {name}")
-    assert_multiplies(kind, False, PROCESSORS[name])
+    assert_multiplies(kind, False, PROCESSORS[name], depth)
 
 
 def test_sums_of_the_largest_products_do_not_overflow():
