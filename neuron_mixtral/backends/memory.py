@@ -1,6 +1,8 @@
-"""Host memory: refusing a model that cannot fit before it is read, and giving back what is free."""
+"""Host memory: refusing a model too large before it is read, and what to do with freed memory."""
 
 import ctypes
+import os
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +18,8 @@ from neuron_mixtral.model.sharding import Layout
 
 # Control groups v2 and v1: a container's limit is often far below the machine's memory.
 _LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, at the most to which it would raise them itself.
+_MALLOC_THRESHOLDS = {-1: 64 << 20, -3: 32 << 20}
 
 
 def available_host_bytes() -> int:
@@ -54,3 +58,16 @@ def return_freed_memory() -> None:
     """glibc keeps the holes that large temporary tensors leave. Other systems have no such call."""
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def reuse_freed_memory() -> None:
+    """Has glibc keep a layer's temporaries for the next, unless the user has set its thresholds.
+
+    Otherwise it may give them back to the system, and page faults take a seventh of a prefill.
+    """
+    settings = " ".join([*os.environ, os.environ.get("GLIBC_TUNABLES", "")]).lower()
+    if re.search("malloc[._](trim|mmap)_threshold", settings):
+        return
+    with suppress(OSError, AttributeError):
+        for parameter, size in _MALLOC_THRESHOLDS.items():
+            ctypes.CDLL("libc.so.6").mallopt(parameter, size)

@@ -16,6 +16,7 @@ from neuron_mixtral.backends.cpu.loading import STORED, load_weights
 from neuron_mixtral.backends.cpu.matrices import Blocks, Panels, Router
 from neuron_mixtral.backends.cpu.simd import PANEL
 from neuron_mixtral.backends.exact import ExactRunner
+from neuron_mixtral.backends.memory import reuse_freed_memory
 from neuron_mixtral.backends.packing import Addresses
 from neuron_mixtral.backends.residents import Residents, in_tensors
 from neuron_mixtral.backends.weights import Shards
@@ -55,6 +56,7 @@ class CpuRunner(ExactRunner):
         self.values = _untouched((layers, value_rows, 1, PANEL), STORED[stored])
         # This compiles the kernels.
         self.launch(Step([Row(0, 0, [0], pages=(0,), wants_logits=True)], [], None))
+        reuse_freed_memory()
 
     def _forward(self, step: Step) -> tuple[Tensor, list[int]]:
         self._ops = ops = KernelOps(self, step.rows)
