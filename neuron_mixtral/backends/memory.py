@@ -63,7 +63,7 @@ def return_freed_memory() -> None:
 def reuse_freed_memory() -> None:
     """Has glibc keep a layer's temporaries for the next, unless the user has set its thresholds.
 
-    Otherwise it may give them back to the system, and page faults take a seventh of a prefill.
+    Otherwise it may hand them to the system, and page faults take up to a seventh of a prefill.
     """
     settings = " ".join([*os.environ, os.environ.get("GLIBC_TUNABLES", "")]).lower()
     if re.search("malloc[._](trim|mmap)_threshold", settings):
